@@ -1,14 +1,17 @@
-# Libraries that ./dev installs into .deps/env when micromamba, mamba or conda is present.
+# What ./dev installs into .deps/env when micromamba, mamba or conda is present.
 name: dp
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
-  - benchmark
-  - catch2 3.*
+  - benchmark 1.9.*
+  # A static library that links against GCC 12's libstdc++. Later builds need GCC 14's, which
+  # would then have to travel with the test program.
+  - catch2 3.6.*
   - ccache
-  - cli11
+  - cli11 2.*
   - cuda-nvml-dev
-  - dlpack
-  - ms-gsl
+  - dlpack 1.*
+  - ms-gsl 4.*
   - ninja
-  - nlohmann_json
+  - nlohmann_json 3.*
