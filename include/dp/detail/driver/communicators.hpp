@@ -1,0 +1,49 @@
+#pragma once
+
+#include <gsl/span>
+#include <string>
+
+#include "dp/detail/driver/status.hpp"
+#include "dp/detail/values/nccl_call.hpp"
+#include "dp/stream.hpp"
+
+namespace dp::detail {
+
+struct NcclLibrary {
+  std::string problem;  ///< Why it cannot be used; empty if it can.
+  std::string path;
+  int version = 0;
+  bool shares_gpus = false;   ///< It takes two ranks on one GPU.
+  bool p2p_disabled = false;  ///< The user has told it to use no peer link.
+};
+
+struct NcclOperation {
+  int rank = 0;
+  Stream stream = nullptr;
+  NcclCall call;
+  const void* from = nullptr;  ///< Null for a receive.
+  void* to = nullptr;          ///< Null for a send, and for a reduce off its root.
+};
+
+/// Non-blocking NCCL communicators, one per rank, for one thread at a time. No member waits for
+/// another rank or for a GPU. The destructor calls nothing: what was not aborted leaks.
+class Communicators {
+ public:
+  virtual ~Communicators() = default;
+
+  /// Pending until the init, or the latest group, is complete on every rank; for a group that
+  /// means enqueued, and only then may its streams be used. Afterwards, any asynchronous error.
+  virtual Status poll() = 0;
+  /// Issues one group, which is closed again whatever fails. Ok or pending means: poll.
+  virtual Status launch(gsl::span<const NcclOperation> group) = 0;
+  /// NCCL's own words on its latest failure, if it has any.
+  virtual std::string last_message() = 0;
+
+  /// Starts aborting every rank on a helper thread, which outlives this object if it must.
+  /// Aborted kernels leave partial output, and their streams report success.
+  virtual void begin_abort() noexcept = 0;
+  /// Pending until that is done.
+  virtual Status poll_abort() noexcept = 0;
+};
+
+}  // namespace dp::detail

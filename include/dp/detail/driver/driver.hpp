@@ -1,0 +1,176 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <gsl/span>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dp/detail/driver/communicators.hpp"
+#include "dp/detail/driver/ledger.hpp"
+#include "dp/detail/driver/status.hpp"
+#include "dp/detail/values/layout.hpp"
+#include "dp/options.hpp"
+#include "dp/reduction.hpp"
+#include "dp/stream.hpp"
+#include "dp/topology.hpp"
+
+struct CUevent_st;
+
+namespace dp::detail {
+
+using Event = CUevent_st*;
+
+/// A stream and the device that it belongs to.
+struct Queue {
+  Device device = 0;
+  Stream stream = nullptr;
+};
+
+/// The facts that explain a missing GPU. They can be had when nothing else works.
+struct Environment {
+  bool simulated = false;
+  bool built_with_cuda = true;
+  int driver_version = 0;  ///< 0 if there is no driver.
+  int runtime_version = 0;
+  std::optional<std::string> mask;    ///< CUDA_VISIBLE_DEVICES, if it is set.
+  std::optional<int> installed_gpus;  ///< NVML's count, which ignores the mask.
+  bool forked = false;                ///< This process was forked and has not called exec.
+};
+
+enum class MemoryKind : std::uint8_t {
+  device,       ///< From cudaMalloc: the one kind that peer access covers.
+  device_only,  ///< From a pool, or mapped with the virtual memory API.
+  managed,
+  pinned,
+  pageable,  ///< Any address that CUDA does not know.
+};
+
+struct Location {
+  MemoryKind kind = MemoryKind::pageable;
+  Device device = Device::host();  ///< The owner, for the two device kinds.
+  /// The allocation around the address, or for the virtual memory API the reserved range. Both
+  /// are 0 where it is unknown.
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+};
+
+/// Where one kernel's arguments lie in a rank's table. Only the driver that made it reads it.
+struct TableEntry {
+  std::array<std::uint64_t, 6> words{};
+};
+
+inline constexpr int max_reduce_inputs = 8;
+
+/// An element-wise fold of the inputs, from left to right. Float16 and bfloat16 are folded in
+/// float32, and a `wide` buffer of theirs holds float32; other dtypes ignore `wide`. Buffers are
+/// aligned to their elements, and the output overlaps no input.
+struct ReduceLaunch {
+  DType dtype = DType::float32;
+  Reduction reduction = Reduction::sum;  ///< A mean is folded as a sum.
+  int divisor = 1;                       ///< Divides the result before it is stored.
+  std::uint64_t elements = 0;
+  int input_count = 0;  ///< At least 1.
+  std::array<const void*, max_reduce_inputs> inputs{};
+  std::array<bool, max_reduce_inputs> wide_inputs{};
+  void* output = nullptr;
+  bool wide_output = false;
+};
+
+/// What a stretch of driver calls is for.
+enum class Phase : std::uint8_t { setup, operation, fallback };
+
+/// All that dp asks of a machine. Every member is thread-safe, leaves the thread's current device
+/// and last CUDA error as it found them, and throws nothing but std::bad_alloc. Once the process
+/// is exiting or has forked, the members that free things leak them instead.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  Ledger& ledger() noexcept { return ledger_; }
+
+  // Devices.
+  virtual Environment environment() = 0;
+  /// A status's name and meaning, such as "cudaErrorTooManyPeers: peer mapping resources
+  /// exhausted".
+  virtual std::string describe(Status status) = 0;
+  virtual Status count_devices(int& count) = 0;
+  /// Creates the context and loads every kernel, since a first launch may wait for the whole
+  /// device. Cheap the second time. Comes before any other use of the device.
+  virtual Status open(Device device) = 0;
+  virtual Status detect(gsl::span<const Device> devices, Topology& topology) = 0;
+  /// Lets `from` reach `to`. Passes on 704 like any other code.
+  virtual Status enable_peer(Device from, Device to) = 0;
+  virtual Status disable_peer(Device from, Device to) = 0;
+
+  // Memory.
+  /// On the host this is pinned, for every device. Aligned to 256 bytes.
+  virtual Status allocate(Device device, std::uint64_t bytes, void*& address) = 0;
+  /// A free waits for all work on the device. After `patience` it is left to finish behind that
+  /// work, and the result is pending.
+  virtual Status release(Device device, void* address, Duration patience) noexcept = 0;
+  virtual Status locate(const void* address, Location& location) = 0;
+
+  // Streams and events. dp's streams do not synchronise with the default stream.
+  virtual Status create_stream(Device device, Stream& stream) = 0;
+  virtual void destroy_stream(Queue queue) noexcept = 0;
+  /// Invalid-handle if the stream is known to be another device's.
+  virtual Status inspect_stream(Queue queue, bool& capturing) = 0;
+  virtual Status query_stream(Queue queue) = 0;
+  virtual Status create_event(Device device, Event& event) = 0;
+  virtual void destroy_event(Device device, Event event) noexcept = 0;
+  virtual Status record(Queue queue, Event event) = 0;
+  /// Holds back the queue's later work until the event's latest record, on any device, is done.
+  virtual Status wait(Queue queue, Event event) = 0;
+  virtual Status query_event(Device device, Event event) = 0;
+
+  // Work. Each of these enqueues and returns, but a copy with pageable memory may first wait for
+  // the queue; once it returns, a pageable source has been read.
+  /// Between two GPUs this is a peer copy, which passes through the host unless the link is open.
+  virtual Status copy(Queue queue, Device to_device, void* to, Device from_device, const void* from,
+                      std::uint64_t bytes) = 0;
+
+  /// Appends the arguments of one launch to `table`, which the caller copies to the device, at an
+  /// address aligned to 256 bytes, before it launches. The list is not empty.
+  virtual TableEntry encode_moves(gsl::span<const Move> moves, std::vector<std::byte>& table) = 0;
+  virtual TableEntry encode_ranges(gsl::span<const Range> ranges,
+                                   std::vector<std::byte>& table) = 0;
+  /// One kernel that does all the moves, in no order. It touches no byte outside them.
+  virtual Status move(Queue queue, const void* table, const TableEntry& entry, void* scratch) = 0;
+  /// Sets the device word `sum` to what checksum_on_host would give for the ranges.
+  virtual Status checksum(Queue queue, const void* table, const TableEntry& entry, void* scratch,
+                          std::uint64_t* sum) = 0;
+  virtual Status reduce(Queue queue, const ReduceLaunch& launch) = 0;
+
+  // NCCL.
+  /// Prefers an NCCL that is already in the process; otherwise loads `path`, or the default.
+  virtual NcclLibrary load_nccl(const std::string& path) = 0;
+  /// Starts the init, after load_nccl has succeeded. Sets `communicators` even on failure, so
+  /// that the caller can read the message and abort.
+  virtual Status connect(gsl::span<const Device> ranks,
+                         std::unique_ptr<Communicators>& communicators) = 0;
+
+  // Time.
+  virtual Duration now() noexcept = 0;
+  /// Lets a little time pass between two polls of a wait that began at `since`: none at first,
+  /// more as the wait drags on, and not much beyond `deadline`.
+  virtual void pause(Duration since, Duration deadline) noexcept = 0;
+
+  /// Brackets a phase, for profilers. Phases nest within one thread.
+  virtual void enter(Phase phase, const char* name) noexcept = 0;
+  virtual void leave() noexcept = 0;
+
+ private:
+  Ledger ledger_;
+};
+
+/// "cudaMalloc gave error 2 (cudaErrorMemoryAllocation: out of memory)".
+inline std::string explain(Driver& driver, Status status) {
+  return std::string(status.call) + " gave error " + std::to_string(status.code) + " (" +
+         driver.describe(status) + ")";
+}
+
+}  // namespace dp::detail

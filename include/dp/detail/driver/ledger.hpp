@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "dp/device.hpp"
+#include "dp/error.hpp"
+
+namespace dp::detail {
+
+/// What the Replicators of one process must agree on, because CUDA keeps it per process.
+class Ledger {
+ public:
+  using Pair = std::pair<Device, Device>;
+
+  /// The links that are known to hold a peer slot at both ends, lower ordinal first.
+  std::set<Pair> open_links() const {
+    const std::lock_guard lock(mutex_);
+    return open_;
+  }
+  void set_open(Device a, Device b, bool open) {
+    const std::lock_guard lock(mutex_);
+    const Pair pair = std::minmax(a, b);
+    if (open) {
+      open_.insert(pair);
+    } else {
+      open_.erase(pair);
+    }
+  }
+
+  /// The lock that a Replicator holds on a GPU while it transfers or sets up: two NCCL groups
+  /// issued at once on the same GPUs can wait for each other for ever. Take them in device order.
+  std::mutex& gate(Device device) {
+    const std::lock_guard lock(mutex_);
+    return gates_[device];
+  }
+
+  /// Marks CUDA as beyond use. The first cause stands.
+  void wreck(const Unrecoverable& cause) {
+    const std::lock_guard lock(mutex_);
+    if (!cause_) cause_ = cause;
+    wrecked_ = true;
+  }
+  /// From then on nothing is freed: a free would wait behind hung work, which may also still write.
+  bool wrecked() const noexcept { return wrecked_; }
+  void throw_if_wrecked() const {
+    if (!wrecked_) return;
+    const std::lock_guard lock(mutex_);
+    if (cause_) throw Unrecoverable(*cause_);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::set<Pair> open_;
+  std::map<Device, std::mutex> gates_;
+  std::optional<Unrecoverable> cause_;
+  std::atomic<bool> wrecked_{false};
+};
+
+}  // namespace dp::detail

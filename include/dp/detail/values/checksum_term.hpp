@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define DP_DETAIL_HOST_DEVICE __host__ __device__
+#else
+#define DP_DETAIL_HOST_DEVICE
+#endif
+
+namespace dp::detail {
+
+/// What the 8-byte word at position `index` adds to a checksum. Each step is a bijection, so one
+/// wrong word always changes the sum; the position is mixed in so that misplaced data does too.
+DP_DETAIL_HOST_DEVICE inline std::uint64_t checksum_term(std::uint64_t word, std::uint64_t index) {
+  std::uint64_t x = word ^ ((index + 1) * 0x9e3779b97f4a7c15U);
+  x ^= x >> 32;
+  x *= 0xd6e8feb86659fd93U;
+  return x ^ (x >> 32);
+}
+
+}  // namespace dp::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "dp/backend.hpp"
+#include "dp/device.hpp"
+#include "dp/transport.hpp"
+
+namespace dp {
+
+using Duration = std::chrono::nanoseconds;
+
+/// Takes one warning, without a line end. It may run on dp's worker thread and must not call dp.
+using LogSink = std::function<void(std::string_view)>;
+
+struct Options {
+  /// The defaults below, each replaced by its DP_* variable where that is set and not blank.
+  /// Throws InvalidArgument, naming the variable, if one is malformed.
+  Options();
+
+  /// The transports allowed, in order of preference. DP_TRANSPORTS=p2p,staged
+  std::vector<Transport> transports{Transport::nccl, Transport::p2p, Transport::staged};
+  /// Pairs of GPUs whose link must carry nothing, NCCL's traffic included. DP_AVOID_LINKS=0-1,2-3
+  std::vector<std::pair<Device, Device>> avoid_links;
+  /// The most peers that dp gives a GPU, 0 to 8; NVSwitch links are free. DP_PEER_CAP
+  int peer_cap = 8;
+  /// Whether links and NCCL carry test data before they are trusted. DP_PROVE=on|off
+  bool prove = true;
+  /// Checksums every Nth operation, from the first: 0 never, 1 always. DP_VERIFY=off|always|N
+  std::uint64_t verify_every = 0;
+
+  /// How long a call waits for the caller's own earlier work. DP_CALLER_TIMEOUT=10min
+  Duration caller_timeout = std::chrono::minutes(10);
+  /// How long a transfer may stand still, plus 10 ms per MiB in flight. DP_TRANSFER_TIMEOUT=10s
+  Duration transfer_timeout = std::chrono::seconds(10);
+  /// How long NCCL may take to start, and again to abort. DP_NCCL_TIMEOUT=30s
+  Duration nccl_timeout = std::chrono::seconds(30);
+
+  /// The most bytes that are packed or reduced as one piece, 256 B to 1 GiB. Scratch memory on
+  /// each rank stays within eight times this. DP_BUCKET_BYTES=32M
+  std::uint64_t bucket_bytes = std::uint64_t{32} << 20;
+  /// The most host memory used for staging, 64 KiB to 16 GiB. DP_STAGING_BYTES=64M
+  std::uint64_t staging_bytes = std::uint64_t{64} << 20;
+
+  /// The most GPUs that dp keeps busy at once; 0 for no cap. DP_MAX_BUSY_GPUS
+  int max_busy_gpus = 0;
+  /// A file that records each operation before it starts; empty for none. DP_JOURNAL
+  std::string journal;
+  /// The NCCL to load if the process has none yet; empty for libnccl.so.2. DP_NCCL_PATH
+  std::string nccl_path;
+  /// Gets one line per fallback. Writes to stderr by default; may be empty. DP_LOG=stderr|off
+  LogSink log;
+
+  Backend backend;
+};
+
+namespace detail {
+
+/// Throws InvalidArgument, naming the field, if one is out of range.
+void check_options(std::string_view call, const Options& options);
+
+}  // namespace detail
+}  // namespace dp

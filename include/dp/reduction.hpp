@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "dp/dtype.hpp"
+
+namespace dp {
+
+/// Integer sums and products wrap, and an integer mean is that sum divided towards zero, as in
+/// NCCL. Min and max pass over a NaN unless every rank has one.
+enum class Reduction : std::uint8_t { sum, mean, product, min, max };
+
+constexpr std::string_view to_string(Reduction reduction) {
+  switch (reduction) {
+    case Reduction::sum:
+      return "sum";
+    case Reduction::mean:
+      return "mean";
+    case Reduction::product:
+      return "product";
+    case Reduction::min:
+      return "min";
+    case Reduction::max:
+      return "max";
+  }
+  return "unknown";
+}
+
+/// Whether the reductions take this dtype. Every dtype can be copied.
+constexpr bool is_reducible(DType dtype) {
+  switch (dtype) {
+    case DType::int8:
+    case DType::uint8:
+    case DType::int32:
+    case DType::uint32:
+    case DType::int64:
+    case DType::uint64:
+    case DType::float16:
+    case DType::bfloat16:
+    case DType::float32:
+    case DType::float64:
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace dp
