@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "dp/error.hpp"
+
+namespace dp::sim {
+
+/// As text, each has hyphens for its underscores.
+enum class FaultKind : std::uint8_t {
+  nccl_missing,    ///< The library cannot be loaded.
+  nccl_init,       ///< Init ends in a system error.
+  nccl_init_hang,  ///< Init never ends, but can be aborted.
+  nccl_op,         ///< A launch gives an unhandled CUDA error, and enqueues nothing.
+  nccl_hang,       ///< A group is enqueued and never ends, but can be aborted.
+  nccl_async,      ///< The same, and later polls report a system error.
+  nccl_corrupt,    ///< A group succeeds with wrong output, on GPU `a` or else on one rank.
+  peer_711,        ///< Enabling peer access gives that error.
+  peer_205,
+  peer_217,
+  peer_corrupt,  ///< Direct peer traffic, NCCL's included, succeeds and delivers wrong bytes.
+  peer_hang,     ///< It never ends. Clearing the fault does not free a copy that has hung.
+  peer_slow,     ///< It takes `slowdown` times as long.
+  peer_error,    ///< A direct peer copy's call gives a non-sticky error.
+  slots_taken,   ///< Another process holds `slots` of a GPU's eight peer slots.
+  no_pinned,     ///< Pinned allocations fail.
+  oom,           ///< Device allocations fail.
+  device_lost,   ///< Once struck, the GPU's work stops and its calls give 999, for good.
+  sticky,        ///< Once struck, calls give 700, for good.
+  no_device,     ///< The process sees no usable GPU, for `cause`.
+};
+
+enum class Corruption : std::uint8_t { junk, zeros, nothing_written, one_bit };
+
+/// A fault strikes the calls made while it is active; work already queued keeps its fate. The
+/// machine's own allocate() and enable_peer() neither suffer from faults nor count as calls, apart
+/// from slots_taken.
+struct Fault {
+  FaultKind kind = FaultKind::peer_corrupt;
+  /// Neither: everywhere. Only `a`: that GPU and all its links. Both: that link, or for NCCL's
+  /// faults a communicator with both GPUs.
+  std::optional<int> a = std::nullopt;
+  std::optional<int> b = std::nullopt;
+  /// Active from the start of the machine's Nth operation, counted from 1 since the machine was
+  /// built; 0 for at once. Constructing a Replicator is not an operation.
+  std::uint64_t from_operation = 0;
+  /// Once active, it spares this many calls that it would have struck.
+  std::uint64_t after_calls = 0;
+  bool one_way = false;  ///< Only traffic from `a` (to `b`).
+  Corruption corruption = Corruption::junk;
+  std::uint64_t above_bytes = 0;  ///< Spares transfers and allocations of up to this size.
+  double slowdown = 20;
+  int slots = 8;
+  /// too_few_devices masks all but one GPU. `a` matters to exclusive_mode and no_kernel_image.
+  NoDevice::Cause cause = NoDevice::Cause::no_hardware;
+};
+
+std::vector<FaultKind> fault_kinds();
+std::string_view to_string(FaultKind kind);
+/// "peer-corrupt:0-1@3". Fields that text cannot set are left out.
+std::string to_string(const Fault& fault);
+
+/// Reads faults separated by commas, each NAME[:A[-B]][@N]. Ignores case and spaces around the
+/// parts. Throws InvalidArgument.
+std::vector<Fault> parse_faults(std::string_view text);
+
+}  // namespace dp::sim

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <gsl/span>
+#include <vector>
+
+#include "dp/sim/description.hpp"
+
+namespace dp::sim {
+
+/// One transfer's way. Either end may be the host, and equal ends mean a copy within that device.
+struct Hop {
+  Device from = 0;
+  Device to = 0;
+  /// Between two GPUs: pass through the host even if the link is capable.
+  bool through_host = false;
+};
+
+/// The links of a machine as resources that transfers share, each direction on its own: a GPU's
+/// PCIe port, switch uplinks, the socket link, NVLinks, NVSwitch ports and device memory.
+class Model {
+ public:
+  /// What one transfer occupies.
+  struct Path {
+    std::vector<std::size_t> resources;
+    double limit = 0;  ///< Its rate when alone.
+    Duration latency{};
+  };
+
+  /// Throws InvalidArgument if the description is inconsistent.
+  explicit Model(const Description& description);
+
+  /// Bytes per second for a hop that has the machine to itself.
+  double rate(const Hop& hop) const { return path(hop).limit; }
+  /// Bytes per second for each of some simultaneous hops, under max-min fair sharing.
+  std::vector<double> rates(const std::vector<Hop>& hops) const;
+  /// How long a lone copy takes, latency included.
+  Duration time(const Hop& hop, std::uint64_t bytes) const;
+
+  Path path(const Hop& hop) const;
+  /// The same as rates(), for paths.
+  std::vector<double> share(gsl::span<const Path* const> paths) const;
+
+ private:
+  std::size_t add_resource(double rate);
+  void add_switches(LinkKind level);
+  void climb(Path& path, int gpu, int other, bool up) const;
+
+  Speeds speeds_;
+  std::vector<std::vector<Link>> links_;
+  std::vector<double> capacities_;
+  /// By GPU: its port and then the uplinks above it. Each is two resources, up and then down.
+  std::vector<std::vector<std::size_t>> ancestors_;
+  std::vector<int> sockets_;
+  std::size_t memory_ = 0;      // The first of one resource per GPU.
+  std::size_t fabric_ = 0;      // The first of two per GPU, out and in.
+  std::size_t sockets_at_ = 0;  // The first of two per socket, out and in.
+  std::size_t nvlinks_ = 0;     // The first of one per ordered pair.
+};
+
+}  // namespace dp::sim
