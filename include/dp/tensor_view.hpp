@@ -133,7 +133,25 @@ class TensorView {
   Strides strides_;
 };
 
+namespace detail {
+
+/// A vector that a vector of anything convertible stands in for, such as views for dp::Tensors.
+template <class T>
+class ListOf : public std::vector<T> {
+ public:
+  using std::vector<T>::vector;
+  ListOf() = default;
+
+  template <class U, class = std::enable_if_t<std::is_convertible_v<const U&, T>>>
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  ListOf(const std::vector<U>& items) : std::vector<T>(items.begin(), items.end()) {}
+};
+
+}  // namespace detail
+
 /// Several tensors: a model's, or one for each rank.
-using TensorList = std::vector<TensorView>;
+using TensorList = detail::ListOf<TensorView>;
+/// A list of tensors for each rank.
+using TensorLists = detail::ListOf<TensorList>;
 
 }  // namespace dp

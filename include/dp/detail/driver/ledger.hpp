@@ -34,9 +34,9 @@ class Ledger {
     }
   }
 
-  /// The lock that a Replicator holds on a GPU while it transfers or sets up: two NCCL groups
-  /// issued at once on the same GPUs can wait for each other for ever. Take them in device order.
-  std::mutex& gate(Device device) {
+  /// The lock that dp holds on a GPU while it transfers, allocates or frees: a half-issued NCCL
+  /// group and another group, or a free, can wait for each other for ever. Lock in device order.
+  std::recursive_mutex& gate(Device device) {
     const std::lock_guard lock(mutex_);
     return gates_[device];
   }
@@ -58,7 +58,7 @@ class Ledger {
  private:
   mutable std::mutex mutex_;
   std::set<Pair> open_;
-  std::map<Device, std::mutex> gates_;
+  std::map<Device, std::recursive_mutex> gates_;
   std::optional<Unrecoverable> cause_;
   std::atomic<bool> wrecked_{false};
 };

@@ -1,0 +1,8 @@
+#pragma once
+
+// Everything but the simulator (dp/sim.hpp) and DLPack (dp/dlpack.hpp).
+
+#include "dp/flatten.hpp"
+#include "dp/journal.hpp"
+#include "dp/replicate.hpp"
+#include "dp/replicator.hpp"

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <chrono>
+#include <exception>
+#include <future>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "dp/detail/replicator/engine.hpp"
+#include "dp/stream.hpp"
+
+namespace dp {
+
+/// An operation running on its Replicator's worker thread. It finishes without wait(), but until
+/// wait() returns its sources must not change and its targets must not be read.
+class Work {
+ public:
+  /// Nothing to wait for.
+  Work() = default;
+  Work(Work&&) noexcept = default;
+  Work& operator=(Work&& other) noexcept {
+    Work(std::move(other)).swap(*this);
+    return *this;
+  }
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
+
+  /// Waits. An error that nobody has seen goes to the log sink.
+  ~Work() {
+    if (seen_ || !result_.valid()) return;
+    try {
+      result_.get();
+    } catch (const std::exception& error) {
+      task_->engine->warn("nobody waited for an operation that failed: ", error.what());
+    }
+  }
+
+  /// Whether wait() would return, or throw, at once.
+  bool done() const {
+    return !result_.valid() ||
+           result_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  }
+
+  /// Returns when the targets are complete, or throws what Operation::run would have.
+  void wait() {
+    seen_ = true;
+    if (result_.valid()) result_.get();
+  }
+
+ private:
+  friend class Operation;
+
+  Work(std::shared_ptr<detail::Prepared> task, const Streams& streams)
+      : task_(std::move(task)), result_(task_->engine->start(task_->task, streams)) {}
+
+  void swap(Work& other) noexcept {
+    std::swap(task_, other.task_);
+    std::swap(result_, other.result_);
+    std::swap(seen_, other.seen_);
+  }
+
+  std::shared_ptr<detail::Prepared>
+      task_;  // The worker owns nothing, so this must outlive its job.
+  std::shared_future<void> result_;
+  bool seen_ = false;
+};
+
+/// An operation that was validated and planned once, for a training loop. Running it allocates no
+/// device or pinned memory unless a fallback changes the route. Its tensors' memory must stay
+/// allocated; it keeps the Replicator's resources alive itself. Copies are the same operation.
+class Operation {
+ public:
+  /// Does nothing when run.
+  Operation() = default;
+  /// For dp's own use.
+  Operation(const std::shared_ptr<detail::Engine>& engine, detail::Request request)
+      : task_(std::make_shared<detail::Prepared>(engine, std::move(request))) {}
+
+  /// Runs after the work on `streams`, and returns when the targets are complete.
+  void run(const Streams& streams = {}) const {
+    if (task_) task_->engine->run(task_->task, streams);
+  }
+
+  /// Marks the work now on `streams` and returns without waiting for it. Operations of one
+  /// Replicator run in call order, whichever form started them.
+  [[nodiscard]] Work start(const Streams& streams = {}) const {
+    return task_ ? Work(task_, streams) : Work();
+  }
+
+  /// The steps that the next run would take, one per line.
+  std::string plan() const { return task_ ? task_->engine->describe(task_->task) : ""; }
+
+ private:
+  std::shared_ptr<detail::Prepared> task_;
+};
+
+}  // namespace dp
