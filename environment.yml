@@ -10,6 +10,7 @@ dependencies:
   - catch2 3.6.*
   - ccache
   - cli11 2.*
+  - cmake
   - cuda-nvml-dev
   - dlpack 1.*
   - ms-gsl 4.*

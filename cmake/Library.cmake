@@ -1,0 +1,41 @@
+# dp::dp: the headers, src/ with the simulator, and either the CUDA driver or its stand-in.
+
+find_package(Threads REQUIRED)
+dp_require_gsl()
+dp_require_dlpack()
+
+# What the headers need, which is nothing of CUDA.
+add_library(dp_headers INTERFACE)
+target_compile_features(dp_headers INTERFACE cxx_std_17)
+target_include_directories(dp_headers INTERFACE
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+  "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+target_link_libraries(dp_headers INTERFACE
+  Threads::Threads "$<BUILD_INTERFACE:Microsoft.GSL::GSL>" "$<BUILD_INTERFACE:dlpack::dlpack>")
+
+function(dp_add_library name)
+  add_library(${name} ${ARGN})
+  target_link_libraries(${name} PUBLIC dp_headers)
+  target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  dp_add_warnings(${name})
+endfunction()
+
+dp_glob_at_least_one(dp_sources src/*.cpp src/sim/*.cpp)
+dp_add_library(dp STATIC ${dp_sources})
+add_library(dp::dp ALIAS dp)
+
+# Also defined beside the CUDA driver, where it is not built, so that the linter sees it.
+dp_glob_at_least_one(dp_no_cuda_sources src/no_cuda/*.cpp)
+dp_add_library(dp_no_cuda OBJECT EXCLUDE_FROM_ALL ${dp_no_cuda_sources})
+
+if(DP_WITH_CUDA)
+  dp_glob_at_least_one(dp_cuda_sources cuda/*.cpp cuda/*.cu)
+  dp_add_library(dp_cuda OBJECT ${dp_cuda_sources})
+  target_include_directories(dp_cuda PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
+  target_link_libraries(dp_cuda PRIVATE dp::cudart dp::loaded_headers)
+  target_sources(dp PRIVATE $<TARGET_OBJECTS:dp_cuda>)
+  target_link_libraries(dp PUBLIC dp::cudart ${CMAKE_DL_LIBS})
+else()
+  target_sources(dp PRIVATE $<TARGET_OBJECTS:dp_no_cuda>)
+endif()

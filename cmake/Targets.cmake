@@ -1,0 +1,62 @@
+# What dp's own targets have in common. None of it reaches a consumer.
+
+# Sets `out` to the files that match the patterns. A new file triggers a new configure.
+macro(dp_glob out)
+  file(GLOB ${out} CONFIGURE_DEPENDS ${ARGN})
+endmacro()
+
+# The same for a target that others link, which must exist even while its folder is empty.
+macro(dp_glob_at_least_one out)
+  dp_glob(${out} ${ARGN})
+  if(NOT ${out})
+    set(${out} "${PROJECT_BINARY_DIR}/empty.cpp")
+    file(CONFIGURE OUTPUT "${${out}}" CONTENT "")
+  endif()
+endmacro()
+
+function(dp_add_warnings target)
+  set(cxx -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
+  # The host code that nvcc generates does not pass the stricter set.
+  set(cuda -Xcompiler=-Wall,-Wextra -Wno-deprecated-gpu-targets)
+  if(DP_WERROR)
+    list(APPEND cxx -Werror)
+    list(APPEND cuda -Werror=all-warnings -Xcompiler=-Werror)
+  endif()
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:${cxx}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda}>")
+endfunction()
+
+# dp's logic is inline, so every unit that uses it pays to compile it. Merging the .cpp files of
+# each folder pays once per folder.
+function(dp_merge_by_folder target)
+  if(NOT DP_UNITY)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
+# Adds bin/<name>, built from the remaining arguments.
+function(dp_add_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE dp::dp)
+  # $ORIGIN lets a program run on another machine with its shared libraries copied beside it.
+  set_target_properties(${name} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin" BUILD_RPATH "$ORIGIN")
+  dp_add_warnings(${name})
+endfunction()
+
+# Adds one program per source, named after the file, with the readers of examples/common.
+function(dp_add_program_per_source)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source STEM name)
+    dp_add_program(${name} "${source}")
+    target_link_libraries(${name} PRIVATE dp_common)
+  endforeach()
+endfunction()

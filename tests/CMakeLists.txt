@@ -1,0 +1,78 @@
+set(DP_TEST_ONLY "" CACHE STRING "Compile only the test files that mention this tag, as [threads]")
+
+dp_require_catch2()
+
+dp_glob_at_least_one(support_sources support/*.cpp)
+dp_glob_at_least_one(case_sources unit/*.cpp sim/*.cpp suite/*.cpp faults/*.cpp)
+if(DP_WITH_CUDA)
+  dp_glob(gpu_support_sources support/gpu/*.cpp support/gpu/*.cu)
+  dp_glob(gpu_case_sources gpu/*.cpp gpu/*.cu)
+  list(APPEND support_sources ${gpu_support_sources})
+  list(APPEND case_sources ${gpu_case_sources})
+endif()
+
+if(DP_TEST_ONLY)
+  foreach(source IN LISTS case_sources)
+    file(READ "${source}" text)
+    string(FIND "${text}" "${DP_TEST_ONLY}" position)
+    if(position EQUAL -1 AND text MATCHES "TEST_CASE")
+      list(REMOVE_ITEM case_sources "${source}")
+    endif()
+  endforeach()
+endif()
+
+add_library(dp_test_support OBJECT ${support_sources})
+target_include_directories(dp_test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(dp_test_support PUBLIC dp_common Catch2::Catch2)
+if(DP_WITH_CUDA)
+  target_compile_definitions(dp_test_support PUBLIC DP_TEST_CUDA=1)
+  target_include_directories(dp_test_support PUBLIC "${PROJECT_SOURCE_DIR}/cuda")
+  target_link_libraries(dp_test_support PUBLIC dp::loaded_headers)
+endif()
+dp_add_warnings(dp_test_support)
+dp_merge_by_folder(dp_test_support)
+
+# The rig's loops over bytes keep the build type's optimisation. The cases are mostly assertions,
+# which are slow to optimise and gain nothing from it.
+dp_add_program(dp_tests ${case_sources})
+target_link_libraries(dp_tests PRIVATE dp_test_support Catch2::Catch2WithMain)
+target_compile_options(dp_tests PRIVATE "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<CONFIG:Debug>>>:-Og>")
+dp_merge_by_folder(dp_tests)
+
+# Programs that the tests start, to watch a process exit or fork.
+dp_glob(program_sources programs/*.cpp)
+foreach(source IN LISTS program_sources)
+  cmake_path(GET source STEM name)
+  dp_add_program(${name} "${source}")
+  target_include_directories(${name} PRIVATE .)
+  target_compile_definitions(${name} PRIVATE $<$<BOOL:${DP_WITH_CUDA}>:DP_TEST_CUDA=1>)
+  target_compile_options(${name} PRIVATE -O0)
+  add_dependencies(dp_tests ${name})
+endforeach()
+
+# Runs the cases that match `filter` on `rig`. The entry is a skip only if all its cases are.
+# Catch2's exit status cannot tell: 4 means that, and also four failed assertions.
+function(dp_add_cases name rig filter)
+  add_test(NAME ${name} COMMAND dp_tests "${filter}" --colour-mode none)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT DP_TEST_RIG=${rig} LABELS ${rig} TIMEOUT 900
+    SKIP_REGULAR_EXPRESSION "test cases: +[0-9]+ \\| +[0-9]+ skipped\n")
+  if(rig STREQUAL "gpu")
+    set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
+  endif()
+endfunction()
+
+dp_add_cases(campaign sim "[campaign]~[gpu]")
+dp_add_cases(suite.sim sim "[suite]~[gpu]~[campaign]~[.]")
+dp_add_cases(threads sim "[threads]~[gpu]~[campaign]~[.]")
+dp_add_cases(unit sim "~[suite]~[threads]~[gpu]~[campaign]")
+if(DP_WITH_CUDA)
+  dp_add_cases(suite.gpu gpu "[suite]~[.]")
+  dp_add_cases(gpu gpu "[gpu]~[suite]~[.]")
+endif()
+
+if(TARGET dp_demo)
+  add_test(NAME demo COMMAND dp_demo)
+  set_tests_properties(demo PROPERTIES RESOURCE_LOCK gpu TIMEOUT 900)
+endif()
+
+add_subdirectory(package)

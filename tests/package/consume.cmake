@@ -1,0 +1,36 @@
+# Builds and runs consumer/ as an outside project. WAY is `installed` or `fetched`.
+cmake_minimum_required(VERSION 3.22)
+
+function(run)
+  execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+endfunction()
+
+file(REMOVE_RECURSE "${WORK_DIR}")
+
+if(WAY STREQUAL "installed")
+  # Moved after the install, because a package must not depend on where it was put.
+  run("${CMAKE_COMMAND}" --install "${BUILD_DIR}" --config "${CONFIG}" --prefix "${WORK_DIR}/staged")
+  file(RENAME "${WORK_DIR}/staged" "${WORK_DIR}/prefix")
+  set(source_of_dp "-Ddp_ROOT=${WORK_DIR}/prefix")
+else()
+  # A repository of the files as they are now. The checkout's own would lack uncommitted changes,
+  # and a source archive has none.
+  foreach(entry CMakeLists.txt cmake cuda include src)
+    file(COPY "${SOURCE_DIR}/${entry}" DESTINATION "${WORK_DIR}/repository")
+  endforeach()
+  # Set when the tests run from a git hook, and they would point git at the checkout.
+  foreach(name GIT_DIR GIT_INDEX_FILE GIT_WORK_TREE)
+    unset(ENV{${name}})
+  endforeach()
+  set(git git -C "${WORK_DIR}/repository" -c user.name=dp -c user.email=dp@example.invalid
+      -c commit.gpgSign=false)
+  run(${git} init --quiet --initial-branch main)
+  run(${git} add .)
+  run(${git} commit --quiet --no-verify --message Snapshot)
+  set(source_of_dp "-DDP_GIT_URL=file://${WORK_DIR}/repository")
+endif()
+
+run("${CMAKE_COMMAND}" -S "${CMAKE_CURRENT_LIST_DIR}/consumer" -B "${WORK_DIR}/build"
+    -G "${GENERATOR}" -C "${CACHE_FILE}" "${source_of_dp}")
+run("${CMAKE_COMMAND}" --build "${WORK_DIR}/build" --parallel 1)
+run("${CMAKE_COMMAND}" --build "${WORK_DIR}/build" --target run_consumer)
