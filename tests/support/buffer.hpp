@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "dp/tensor_view.hpp"
+#include "support/platform.hpp"
+#include "support/reference.hpp"
+
+namespace dp::test {
+
+/// Where and how a Buffer lies.
+struct Placement {
+  Strides strides = {};  ///< Row-major if empty. They may be negative or zero.
+  /// By default Memory::device on a GPU, and Memory::pinned on the host.
+  std::optional<Memory> kind = std::nullopt;
+  std::uint64_t misalignment = 0;  ///< Bytes from a multiple of 256 to the lowest element.
+};
+
+/// A tensor in an allocation of its own, between guard bytes, all of it random at first. Copies
+/// share it. A std::vector<Buffer> converts to a TensorList, and a vector of those to TensorLists.
+class Buffer : public TensorView {
+ public:
+  static constexpr std::uint64_t guard_bytes = 256;
+
+  Buffer() = default;
+  Buffer(std::shared_ptr<Platform> platform, Device device, DType dtype, const Shape& shape,
+         const Placement& placement, std::uint64_t seed);
+
+  /// What the tensor holds now.
+  Bytes read() const;
+  /// What it held at first, or after the latest write().
+  Bytes written() const;
+  void write(const Bytes& values) const;
+  /// Queues the write behind a pause. Keep the result until the stream has been waited for.
+  [[nodiscard]] Token write_later(Device stream_device, Stream stream, const Bytes& values) const;
+
+  /// Empty if the tensor holds `values` and no guard byte or gap between elements has changed;
+  /// otherwise what is wrong: CHECK(target.differs_from(source.written()) == "").
+  std::string differs_from(const Bytes& values) const;
+  /// Empty if no byte has changed since written(), in the tensor or around it.
+  std::string changes() const;
+  /// Empty if no guard byte or gap has changed, whatever the tensor holds.
+  std::string damage() const;
+
+ private:
+  struct Block;
+  std::shared_ptr<Block> block_;
+};
+
+}  // namespace dp::test

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "dp/report.hpp"
+#include "support/rig.hpp"
+
+namespace dp::test {
+
+/// Bounds on a number of bytes, both included.
+struct Amount {
+  // NOLINTNEXTLINE(google-explicit-constructor): an exact amount is written as a number.
+  Amount(std::uint64_t exactly = 0) : least(exactly), most(exactly) {}
+  Amount(std::uint64_t from, std::uint64_t to) : least(from), most(to) {}
+
+  std::uint64_t least;
+  std::uint64_t most;
+};
+
+/// What some operations should add to a report.
+struct Traffic {
+  Amount between_ranks = {};  ///< On all transports together.
+  Amount host = {};
+  Amount local = {};
+  /// The operations connect one rank to each other one, which NCCL may lack the peer slots for.
+  bool star = false;
+  std::uint64_t operations = 1;
+};
+
+/// CHECKs from a Replicator's reports which transports carried the bytes, and that no fallback
+/// fired. Each expect covers the time since the previous one, or since construction.
+class Meter {
+ public:
+  /// For rig.replicator().
+  explicit Meter(Rig& rig);
+  /// For another Replicator with the rig's devices and transports.
+  Meter(Rig& rig, const Replicator& replicator);
+
+  void expect(const Traffic& traffic);
+  /// Broadcasts of `bytes` each from `source` to a separate target on every rank.
+  void expect_broadcast(Device source, std::uint64_t bytes, std::uint64_t operations = 1);
+  /// No operation finished and no byte moved.
+  void expect_nothing() { expect({0, 0, 0, false, 0}); }
+
+ private:
+  Rig& rig_;
+  const Replicator& replicator_;
+  Report before_;
+};
+
+}  // namespace dp::test

@@ -1,0 +1,66 @@
+#pragma once
+
+// What the operations must produce, in plain host code that shares nothing with dp's own.
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "dp/reduction.hpp"
+#include "dp/tensor_view.hpp"
+
+namespace dp::test {
+
+/// A tensor's values: its elements in row-major order, without gaps.
+using Bytes = std::vector<std::byte>;
+
+Bytes random_bytes(std::uint64_t count, std::uint64_t seed);
+/// Empty if the two are equal, and otherwise where they differ: CHECK(difference(a, b) == "").
+std::string difference(const Bytes& actual, const Bytes& expected);
+
+// Layouts.
+
+/// The bytes that a view spans, counted from its data(). Both are 0 if it has no elements.
+struct Reach {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  std::uint64_t bytes() const { return static_cast<std::uint64_t>(end - begin); }
+};
+Reach reach_of(const TensorView& form);
+
+/// The values of a tensor laid out as `form`, whose element [0, ..., 0] is at host address `first`.
+Bytes read_elements(const TensorView& form, const std::byte* first);
+void write_elements(const TensorView& form, std::byte* first, const Bytes& values);
+
+/// Strides without gaps, with the dimensions in memory in `order`, outermost first.
+Strides strides_in_order(const Shape& shape, const std::vector<int>& order);
+
+/// `length` slices from `start` along `dim`, which may be negative, of values shaped as `whole`.
+Bytes slice(const Bytes& values, const TensorView& whole, int dim, std::int64_t start,
+            std::int64_t length);
+
+// Numbers, of the dtypes that can be reduced.
+
+/// Rounds to nearest, ties to even. Integers must be in range.
+Bytes encode(DType dtype, const std::vector<double>& numbers);
+std::vector<double> decode(DType dtype, const Bytes& values);
+
+/// Folds from the first input to the last. Integers wrap, half types are folded in float32 and
+/// rounded once, and a mean is the sum divided by the number of inputs.
+Bytes reduce(const std::vector<Bytes>& inputs, DType dtype, Reduction reduction);
+
+/// One input per rank, chosen so that no step of the reduction rounds, in any order and even in
+/// the dtype's own precision. Only a floating-point mean's division can.
+std::vector<Bytes> exact_inputs(DType dtype, Reduction reduction, std::uint64_t elements, int ranks,
+                                std::uint64_t seed);
+/// Floating-point inputs between 0.5 and 1.5 that use every bit, so that the order matters.
+std::vector<Bytes> rounding_inputs(DType dtype, std::uint64_t elements, int ranks,
+                                   std::uint64_t seed);
+
+/// As difference(), but floating-point numbers may be off by `roundings` times the dtype's
+/// epsilon, relative to the expected number. Any two NaNs are equal.
+std::string difference(const Bytes& actual, const Bytes& expected, DType dtype, double roundings);
+
+}  // namespace dp::test
