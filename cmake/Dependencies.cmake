@@ -105,7 +105,8 @@ function(dp_require_nccl_header folder)
 endfunction()
 
 function(dp_require_nvml_header folder)
-  find_file(DP_NVML_HEADER nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS}
+  find_file(DP_NVML_HEADER nvml.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
+  find_file(DP_NVML_HEADER nvml.h
             PATH_SUFFIXES targets/x86_64-linux/include targets/sbsa-linux/include)
   if(NOT DP_NVML_HEADER)
     message(STATUS "dp: nvml.h is not installed; fetching it")
