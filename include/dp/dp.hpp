@@ -2,6 +2,7 @@
 
 // Everything but the simulator (dp/sim.hpp) and DLPack (dp/dlpack.hpp).
 
+#include "dp/devices.hpp"
 #include "dp/flatten.hpp"
 #include "dp/journal.hpp"
 #include "dp/replicate.hpp"

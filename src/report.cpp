@@ -1,0 +1,275 @@
+#include "dp/report.hpp"
+
+#include <algorithm>
+#include <iomanip>
+#include <locale>
+#include <map>
+#include <ostream>
+#include <set>
+#include <sstream>
+#include <tuple>
+#include <utility>
+
+#include "version_text.hpp"
+
+namespace dp {
+namespace {
+
+constexpr std::size_t report_width = 100;
+constexpr std::size_t report_fallbacks = 16;
+
+std::string report_decimal(double value) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << std::fixed << std::setprecision(1) << value;
+  return text.str();
+}
+
+std::string report_bytes(std::uint64_t bytes) {
+  if (bytes < 1024) return std::to_string(bytes) + " B";
+  auto value = static_cast<double>(bytes) / 1024;
+  std::size_t power = 0;
+  for (; value >= 1024; value /= 1024) ++power;
+  return report_decimal(value) + " " + "KMGTPE"[power] + "iB";
+}
+
+/// "0,1,4..7". Two dots make a range, since a hyphen makes a link.
+std::string report_ordinals(const std::vector<Device>& devices) {
+  std::string text;
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    std::size_t last = i;
+    while (last + 1 < devices.size() &&
+           devices[last + 1].ordinal() - 1 == devices[last].ordinal()) {
+      ++last;
+    }
+    if (i != 0) text += ',';
+    text += devices[i].is_host() ? "host" : std::to_string(devices[i].ordinal());
+    if (last - i >= 2) {
+      text += ".." + std::to_string(devices[last].ordinal());
+      i = last;
+    }
+  }
+  return text;
+}
+
+/// "0-1", "0-{2..7}" and "{0..3}-{4..7}" for every pair across, "{0..3}" for every pair within.
+std::vector<std::string> report_pairs(const std::vector<const LinkReport*>& links) {
+  std::map<Device, std::set<Device>> above;
+  for (const LinkReport* link : links) {
+    above[std::min(link->a, link->b)].insert(std::max(link->a, link->b));
+  }
+  const auto braced = [](const std::vector<Device>& devices) {
+    return devices.size() == 1 ? report_ordinals(devices) : "{" + report_ordinals(devices) + "}";
+  };
+  std::vector<std::string> words;
+  for (auto& [first, peers] : above) {
+    std::vector<Device> mesh{first};
+    for (const Device peer : peers) {
+      const auto joined = [&](Device member) {
+        const auto found = above.find(member);
+        return found != above.end() && found->second.count(peer) != 0;
+      };
+      if (std::all_of(mesh.begin(), mesh.end(), joined)) mesh.push_back(peer);
+    }
+    if (mesh.size() < 3) continue;
+    words.push_back(braced(mesh));
+    for (std::size_t i = 0; i + 1 < mesh.size(); ++i) {
+      for (const Device member : mesh) above.at(mesh[i]).erase(member);
+    }
+  }
+  for (auto row = above.begin(); row != above.end(); ++row) {
+    if (row->second.empty()) continue;
+    std::vector<Device> alike{row->first};
+    for (auto other = std::next(row); other != above.end(); ++other) {
+      if (other->second != row->second) continue;
+      alike.push_back(other->first);
+      other->second.clear();
+    }
+    words.push_back(braced(alike) + "-" + braced({row->second.begin(), row->second.end()}));
+  }
+  return words;
+}
+
+/// A labelled line, folded at spaces.
+void report_line(std::string& out, const std::string& label, const std::string& text) {
+  constexpr std::size_t indent = 13;
+  std::string line = "  " + label;
+  line.resize(std::max(indent - 1, line.size()), ' ');
+  std::istringstream words(text);
+  bool first = true;
+  for (std::string word; words >> word; first = false) {
+    if (!first && line.size() + 1 + word.size() > report_width) {
+      out += line + '\n';
+      line.assign(indent + 1, ' ');
+    }
+    line += ' ' + word;
+  }
+  out += line + '\n';
+}
+
+void report_machine(std::string& out, const Report& report) {
+  out += "dp: " + std::to_string(report.ranks.size()) +
+         (report.ranks.size() == 1 ? " rank on " : " ranks on ") +
+         (report.simulated ? "simulated " : "") + (report.ranks.size() == 1 ? "GPU " : "GPUs ") +
+         report_ordinals(report.ranks) + '\n';
+
+  std::map<std::string, std::vector<Device>> models;
+  for (const Gpu& gpu : report.topology.gpus) {
+    models[gpu.name + ", sm_" + std::to_string(gpu.compute_capability) + ", " +
+           report_bytes(gpu.memory_bytes)]
+        .push_back(gpu.device);
+  }
+  std::string label = "gpus";
+  for (const auto& [model, devices] : models) {
+    report_line(out, std::exchange(label, ""), report_ordinals(devices) + ": " + model);
+  }
+
+  const Versions& versions = report.versions;
+  report_line(out, "software",
+              "CUDA driver " + detail::cuda_version_text(versions.driver) + ", runtime " +
+                  detail::cuda_version_text(versions.runtime) + ", NCCL " +
+                  (versions.nccl != 0 ? detail::nccl_version_text(versions.nccl) : "not loaded") +
+                  (versions.nccl_path.empty() ? "" : " (" + versions.nccl_path + ")"));
+}
+
+void report_links(std::string& out, const Report& report) {
+  // The kinds of open links matter; those of closed ones would only split their groups.
+  using Key = std::tuple<LinkState, bool, std::string, std::string>;
+  std::map<Key, std::vector<const LinkReport*>> groups;
+  for (const LinkReport& link : report.links) {
+    const std::string kind = link.state == LinkState::open ? to_string(link.link) : "";
+    groups[{link.state, link.slow, kind, link.reason}].push_back(&link);
+  }
+  std::string label = "links";
+  for (const auto& [key, links] : groups) {
+    const auto& [state, slow, kind, reason] = key;
+    std::string text = std::to_string(links.size()) + " " + std::string(to_string(state));
+    if (!kind.empty() && kind != "?") text += ", " + kind;
+    std::set<double> rates;
+    for (const LinkReport* link : links) {
+      if (link->bytes_per_second > 0) rates.insert(link->bytes_per_second / 1e9);
+    }
+    if (!rates.empty()) {
+      const std::string low = report_decimal(*rates.begin());
+      const std::string high = report_decimal(*rates.rbegin());
+      text += ", " + (low == high ? low : low + " to " + high) + " GB/s";
+    }
+    if (slow) text += ", slower than staging";
+    text += ":";
+    for (const std::string& word : report_pairs(links)) text += " " + word;
+    if (!reason.empty()) text += " (" + reason + ")";
+    report_line(out, std::exchange(label, ""), text);
+  }
+}
+
+void report_traffic(std::string& out, const Report& report) {
+  for (const Transport transport : all_transports) {
+    const TransportReport& row = report[transport];
+    report_line(
+        out, std::string(to_string(transport)),
+        (row.available ? "available" : "unavailable") +
+            (row.available || row.bytes != 0 ? ", carried " + report_bytes(row.bytes) : "") +
+            (row.reason.empty() ? "" : " (" + row.reason + ")"));
+  }
+  report_line(out, "other",
+              report_bytes(report.host_bytes) + " to or from the caller's host memory, " +
+                  report_bytes(report.local_bytes) + " within a rank");
+  report_line(out, "operations",
+              std::to_string(report.operations) + " finished, " +
+                  std::to_string(report.verified_operations) + " verified");
+  if (!report.last_operation.empty()) {
+    report_line(
+        out, "last",
+        report.last_operation + (report.last_route.empty() ? "" : ": " + report.last_route));
+  }
+  report_line(out, "memory",
+              "up to " + report_bytes(report.scratch_bytes) + " of scratch per rank, " +
+                  report_bytes(report.staging_bytes) +
+                  (report.staging_pinned ? " pinned" : " pageable") + " for staging");
+}
+
+void report_steps_down(std::string& out, const Report& report) {
+  const std::size_t shown = std::min(report.fallbacks.size(), report_fallbacks);
+  const std::uint64_t count =
+      std::max<std::uint64_t>(report.fallback_count, report.fallbacks.size());
+  report_line(out, "fallbacks",
+              count == 0 ? "none"
+                         : std::to_string(count) +
+                               (count > shown ? ", the latest " + std::to_string(shown) : ""));
+  for (std::size_t i = report.fallbacks.size() - shown; i < report.fallbacks.size(); ++i) {
+    const Fallback& fallback = report.fallbacks[i];
+    std::string text = std::string(to_string(fallback.cause)) + " in " + fallback.operation;
+    if (!fallback.devices.empty()) text += " on " + report_ordinals(fallback.devices);
+    if (fallback.code != 0) text += ", code " + std::to_string(fallback.code);
+    report_line(out, "", text + ": " + fallback.reason);
+  }
+}
+
+}  // namespace
+
+std::string_view to_string(LinkState state) {
+  switch (state) {
+    case LinkState::open:
+      return "open";
+    case LinkState::incapable:
+      return "incapable";
+    case LinkState::unused:
+      return "unused";
+    case LinkState::over_budget:
+      return "over-budget";
+    case LinkState::avoided:
+      return "avoided";
+    case LinkState::refused:
+      return "refused";
+    case LinkState::failed:
+      return "failed";
+    case LinkState::corrupt:
+      return "corrupt";
+    case LinkState::suspended:
+      return "suspended";
+  }
+  return "unknown";
+}
+
+std::string_view to_string(Fallback::Cause cause) {
+  switch (cause) {
+    case Fallback::Cause::nccl_missing:
+      return "nccl-missing";
+    case Fallback::Cause::nccl_init:
+      return "nccl-init";
+    case Fallback::Cause::nccl_error:
+      return "nccl-error";
+    case Fallback::Cause::nccl_timeout:
+      return "nccl-timeout";
+    case Fallback::Cause::nccl_corrupt:
+      return "nccl-corrupt";
+    case Fallback::Cause::nccl_unsafe:
+      return "nccl-unsafe";
+    case Fallback::Cause::peer_refused:
+      return "peer-refused";
+    case Fallback::Cause::peer_error:
+      return "peer-error";
+    case Fallback::Cause::peer_corrupt:
+      return "peer-corrupt";
+    case Fallback::Cause::retry:
+      return "retry";
+    case Fallback::Cause::scratch_shrunk:
+      return "scratch-shrunk";
+    case Fallback::Cause::staging_shrunk:
+      return "staging-shrunk";
+    case Fallback::Cause::staging_pageable:
+      return "staging-pageable";
+  }
+  return "unknown";
+}
+
+std::ostream& operator<<(std::ostream& out, const Report& report) {
+  std::string text;
+  report_machine(text, report);
+  report_links(text, report);
+  report_traffic(text, report);
+  report_steps_down(text, report);
+  return out << text;
+}
+
+}  // namespace dp
