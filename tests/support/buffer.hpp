@@ -29,6 +29,8 @@ class Buffer : public TensorView {
   Buffer(std::shared_ptr<Platform> platform, Device device, DType dtype, const Shape& shape,
          const Placement& placement, std::uint64_t seed);
 
+  const TensorView& view() const { return *this; }
+
   /// What the tensor holds now.
   Bytes read() const;
   /// What it held at first, or after the latest write().
@@ -47,6 +49,13 @@ class Buffer : public TensorView {
 
  private:
   struct Block;
+
+  Bytes download() const;
+  std::byte* lowest() const;
+  /// Makes `values` what written() gives, and returns the bytes from lowest() that hold them.
+  Bytes remember(const Bytes& values) const;
+  std::string damage_in(Bytes all) const;
+
   std::shared_ptr<Block> block_;
 };
 

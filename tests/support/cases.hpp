@@ -25,7 +25,8 @@ std::string to_string(const Case& which);
 /// Whether DP_TEST_RIG is "gpu", rather than "sim" or unset. Throws for anything else.
 bool on_real_gpus();
 
-/// How many of the simulated cases a test takes. The real GPUs' cases are the same for each.
+/// How many cases a test takes. On real GPUs, `few` leaves out NCCL alone and P2P alone, as does
+/// a machine with more than eight.
 enum class Breadth : std::uint8_t {
   few,    ///< Three small machines and a repeated device, with one seed.
   every,  ///< Every preset and repeated-device list, with one seed.

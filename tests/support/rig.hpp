@@ -61,6 +61,8 @@ class Rig {
   /// Made from options() on first use. On real GPUs it is shared with other tests, so compare
   /// reports before and after, as Meter does.
   Replicator& replicator();
+  /// Another one, shared in the same way. Call these two from one thread at a time.
+  std::shared_ptr<Replicator> replicator_with(const std::vector<Transport>& transports) const;
 
   Buffer buffer(Device device, DType dtype, const Shape& shape, const Placement& placement = {});
   /// One on each rank's device.

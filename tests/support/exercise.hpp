@@ -1,0 +1,129 @@
+#pragma once
+
+// Any one operation with its tensors, its right result and its traffic, so that a test of streams,
+// memory or faults can cover every operation.
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dp/reduction.hpp"
+#include "support/layout.hpp"
+#include "support/meter.hpp"
+#include "support/rig.hpp"
+
+namespace dp {
+class Operation;
+}
+
+namespace dp::test {
+
+enum class Op : std::uint8_t {
+  broadcast,
+  scatter,
+  gather,
+  all_gather,
+  reduce,
+  all_reduce,
+  reduce_scatter,
+};
+
+inline constexpr std::array<Op, 7> all_ops{Op::broadcast,     Op::scatter, Op::gather,
+                                           Op::all_gather,    Op::reduce,  Op::all_reduce,
+                                           Op::reduce_scatter};
+
+/// Whether one end of the operation is a single tensor, on a rank or on the host.
+constexpr bool has_root(Op op) { return op <= Op::gather || op == Op::reduce; }
+constexpr bool reduces(Op op) { return op >= Op::reduce; }
+
+/// A whole tensor, before any split.
+struct Form {
+  DType dtype = DType::int32;
+  Shape shape;
+};
+
+/// How an operation's sources, or its targets, lie.
+struct Side {
+  Layout layout = Layout::row_major;
+  std::optional<Memory> kind = std::nullopt;  ///< Where the tensor's device offers it.
+  std::uint64_t skew = 0;                     ///< Misalignment in elements, plus one for each rank.
+};
+
+struct Spec {
+  static constexpr int host = -1;
+
+  Op op = Op::broadcast;
+  /// More than one calls the operation's list form. The default spans several buckets.
+  std::vector<Form> forms = {{DType::int32, {37, 151}}};
+  int root = 0;  ///< A rank, modulo their number, or `host`.
+  int dim = 0;
+  std::vector<std::int64_t> sizes = {};  ///< The split; balanced if empty.
+  Reduction reduction = Reduction::sum;
+  bool in_place = false;
+  Side from = {};
+  Side to = {};
+};
+
+std::string to_string(const Spec& spec);
+
+class Exercise {
+ public:
+  Exercise(Rig& rig, Spec spec);
+
+  const Spec& spec() const { return spec_; }
+  /// False if the rig's transports can join its ranks, but not for this operation.
+  bool possible() const;
+
+  void run(Replicator& replicator, const Streams& streams = {}) const;
+  Operation prepare(Replicator& replicator) const;
+
+  /// Gives the sources new values.
+  void refill() const;
+  /// Queues that behind a pause, and junk for the targets, on the stream of each tensor's rank.
+  [[nodiscard]] std::vector<Token> refill_later(const Streams& streams) const;
+
+  /// Empty if one run since the latest refill left the right targets, and all else untouched.
+  std::string errors() const;
+  /// Empty if no byte has changed since the latest refill.
+  std::string changes() const;
+  /// Has the meter check the traffic of that many runs.
+  void expect(Meter& meter, std::uint64_t runs = 1) const;
+
+ private:
+  /// An argument: a buffer or, in place, a slice of one.
+  struct Slot {
+    Buffer buffer;
+    int rank = 0;
+    std::optional<std::int64_t> start = std::nullopt;
+    std::int64_t length = 0;
+  };
+  using Slots = std::vector<std::vector<Slot>>;  // By rank, or the root alone, and then by form.
+
+  std::vector<std::int64_t> split(const Form& form) const;
+  Slots make_slots(bool root_only, bool parts, const Side& side) const;
+  void share(const Slots& owners, Slots& sharers, bool as_slices) const;
+  TensorLists views(const Slots& slots) const;
+  Bytes values(const Slot& slot) const;
+  Bytes with_values(const Slot& slot, const Bytes& part) const;
+  Bytes right_whole(std::size_t form) const;
+  bool is_in(const Slots& slots, const Slot& slot) const;
+  template <class Write>
+  void fill(Write write) const;
+  Traffic traffic() const;
+
+  Rig* rig_;
+  Spec spec_;
+  int root_ = 0;  // The rank that dp takes for the root.
+  Slots sources_;
+  Slots targets_;
+};
+
+/// Runs the operation on rig.replicator(), and CHECKs its result and its traffic.
+void check(Rig& rig, const Spec& spec);
+
+/// Every possible operation, out of place and in place, and otherwise as `like`.
+std::vector<Exercise> every_exercise(Rig& rig, const Spec& like = {});
+
+}  // namespace dp::test
