@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "dp/detail/driver/driver.hpp"
+
+namespace dp::detail::gpu {
+
+/// The handle that names a stream however this file or NCCL was compiled.
+inline cudaStream_t native(Stream stream) noexcept {
+  return stream != nullptr ? stream : cudaStreamLegacy;
+}
+
+/// The real machine. Each group of members has a source file of its own.
+class CudaDriver final : public Driver {
+ public:
+  // devices.cpp
+  Environment environment() override;
+  std::string describe(Status status) override;
+  Status count_devices(int& count) override;
+  Status open(Device device) override;
+  Status detect(gsl::span<const Device> devices, Topology& topology) override;
+  Status enable_peer(Device from, Device to) override;
+  Status disable_peer(Device from, Device to) override;
+
+  // memory.cpp
+  Status allocate(Device device, std::uint64_t bytes, void*& address) override;
+  Status release(Device device, void* address, Duration patience) noexcept override;
+  Status locate(const void* address, Location& location) override;
+  Status copy(Queue queue, Device to_device, void* to, Device from_device, const void* from,
+              std::uint64_t bytes) override;
+
+  // streams.cpp
+  Status create_stream(Device device, Stream& stream) override;
+  void destroy_stream(Queue queue) noexcept override;
+  Status inspect_stream(Queue queue, bool& capturing) override;
+  Status query_stream(Queue queue) override;
+  Status create_event(Device device, Event& event) override;
+  void destroy_event(Device device, Event event) noexcept override;
+  Status record(Queue queue, Event event) override;
+  Status wait(Queue queue, Event event) override;
+  Status query_event(Device device, Event event) override;
+
+  // encode.cpp
+  TableEntry encode_moves(gsl::span<const Move> moves, std::vector<std::byte>& table) override;
+  TableEntry encode_ranges(gsl::span<const Range> ranges, std::vector<std::byte>& table) override;
+
+  // launch.cpp
+  Status move(Queue queue, const void* table, const TableEntry& entry, void* scratch) override;
+  Status checksum(Queue queue, const void* table, const TableEntry& entry, void* scratch,
+                  std::uint64_t* sum) override;
+  Status reduce(Queue queue, const ReduceLaunch& launch) override;
+
+  // nccl_loader.cpp and nccl_communicators.cpp
+  NcclLibrary load_nccl(const std::string& path) override;
+  Status connect(gsl::span<const Device> ranks,
+                 std::unique_ptr<Communicators>& communicators) override;
+
+  // timing.cpp
+  Duration now() noexcept override;
+  void pause(Duration since, Duration deadline) noexcept override;
+  void enter(Phase phase, const char* name) noexcept override;
+  void leave() noexcept override;
+};
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+
+#include "dp/dtype.hpp"
+#include "dp/reduction.hpp"
+
+// What the host and the kernels agree on. No struct here has padding, so that tables and arguments
+// hold no stale bytes.
+
+namespace dp::detail::gpu {
+
+inline constexpr unsigned block_threads = 256;
+/// The 16-byte loads that a thread has in flight.
+inline constexpr unsigned thread_vectors = 4;
+inline constexpr unsigned tile_vectors = block_threads * thread_vectors;
+/// One block's share of a move or a range.
+inline constexpr unsigned tile_bytes = tile_vectors * 16;
+
+// A launch's part of a table holds a record per move or range, then for each tile the number of
+// its record, then the StridedRecords. The kernels take a TiledArguments.
+
+inline constexpr std::uint32_t from_scratch = 1;
+inline constexpr std::uint32_t to_scratch = 2;
+inline constexpr unsigned strided_shift = 2;
+
+struct alignas(16) MoveRecord {
+  std::uint64_t from;
+  std::uint64_t to;
+  std::uint64_t bytes;
+  std::uint32_t first_tile;
+  /// The two scratch bits. Above them, how many 8-byte words after the first MoveRecord the
+  /// StridedRecord lies, or 0 if both sides are contiguous.
+  std::uint32_t flags;
+};
+
+/// Followed by the source's AxisRecords and then the target's. A contiguous side has none.
+struct StridedRecord {
+  std::uint64_t from_skip;
+  std::uint64_t to_skip;
+  std::uint32_t from_axes;
+  std::uint32_t to_axes;
+  std::uint32_t narrow;  ///< Every byte number is below 2^31.
+  std::uint32_t unit;    ///< The widest access that everything but the two addresses allows.
+};
+
+struct AxisRecord {
+  std::uint64_t size;
+  std::int64_t stride;
+  /// For n below 2^31, n / size is (n + (n * multiplier >> 32)) >> shift.
+  std::uint32_t multiplier;
+  std::uint32_t shift;
+};
+
+struct alignas(16) RangeRecord {
+  std::uint64_t address;
+  std::uint64_t bytes;
+  std::uint64_t first_word;
+  std::uint32_t first_tile;
+  std::uint32_t flags;  ///< from_scratch, or 0.
+};
+
+struct TiledArguments {
+  const void* records;
+  const std::uint32_t* tile_records;
+  std::uint64_t scratch;
+  std::uint64_t* sum;  ///< The checksum kernel adds to it.
+};
+
+/// The 16-byte packs of elements that a thread folds.
+constexpr unsigned thread_packs(std::size_t element_bytes) { return element_bytes == 1 ? 1 : 2; }
+
+struct ReduceArguments {
+  const void* inputs[8];  // NOLINT(modernize-avoid-c-arrays): std::array is host code.
+  void* output;
+  std::uint64_t elements;
+  /// Packs start this many elements before element 0, which aligns them in the output.
+  std::uint32_t lead;
+  std::uint32_t input_count;
+  std::uint32_t wide_inputs;  ///< A bit for each.
+  std::uint32_t wide_output;
+  std::int32_t divisor;
+  std::uint32_t reduction;
+};
+
+// The kernels, as cudaLaunchKernel takes them.
+
+/// The one without strides needs fewer registers, and so keeps more loads in flight.
+const void* move_kernel(bool strided) noexcept;
+const void* checksum_kernel() noexcept;
+/// Null if the dtype is not reducible.
+const void* reduce_kernel(DType dtype) noexcept;
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,105 @@
+#include "launch.hpp"
+
+#include <limits>
+#include <type_traits>
+
+#include "cuda_driver.hpp"
+#include "guards.hpp"
+#include "kernels.hpp"
+
+namespace dp::detail::gpu {
+namespace {
+
+template <class Arguments>
+Status launch_here(const void* kernel, std::uint64_t blocks, Arguments arguments, Stream stream) {
+  static_assert(std::has_unique_object_representations_v<Arguments>);
+  if (blocks > static_cast<std::uint64_t>(std::numeric_limits<int>::max())) {
+    return Status::cuda(cuda_code::invalid_value, "cudaLaunchKernel");
+  }
+  void* argument = &arguments;
+  return Status::cuda(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)),
+                                       dim3(block_threads), &argument, 0, native(stream)),
+                      "cudaLaunchKernel");
+}
+
+TiledArguments tiled_arguments(const void* table, const TiledLaunch& launch, void* scratch,
+                               std::uint64_t* sum) {
+  const auto* bytes = static_cast<const std::byte*>(table);
+  return {bytes + launch.records_at,
+          reinterpret_cast<const std::uint32_t*>(bytes + launch.tile_records_at),
+          reinterpret_cast<std::uintptr_t>(scratch), sum};
+}
+
+ReduceArguments reduce_arguments(const ReduceLaunch& launch) {
+  static_assert(std::extent_v<decltype(ReduceArguments::inputs)> == max_reduce_inputs);
+  const bool widens = launch.dtype == DType::float16 || launch.dtype == DType::bfloat16;
+  ReduceArguments arguments{};
+  for (int i = 0; i < launch.input_count; ++i) {
+    arguments.inputs[i] = launch.inputs[i];
+    if (widens && launch.wide_inputs[i]) arguments.wide_inputs |= 1U << i;
+  }
+  arguments.output = launch.output;
+  arguments.elements = launch.elements;
+  arguments.input_count = launch.input_count;
+  arguments.wide_output = widens && launch.wide_output ? 1 : 0;
+  arguments.divisor = launch.divisor;
+  arguments.reduction = static_cast<std::uint32_t>(launch.reduction);
+  const std::size_t stored = arguments.wide_output != 0 ? sizeof(float) : size_of(launch.dtype);
+  arguments.lead =
+      static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(launch.output) % 16 / stored);
+  return arguments;
+}
+
+}  // namespace
+
+Status load_kernels() {
+  std::vector<const void*> kernels{move_kernel(false), move_kernel(true), checksum_kernel()};
+  for (std::size_t i = 0; i < dtype_rows.size(); ++i) {
+    if (const void* kernel = reduce_kernel(static_cast<DType>(i))) kernels.push_back(kernel);
+  }
+  for (const void* kernel : kernels) {
+    cudaFuncAttributes attributes{};
+    cudaError_t error = cudaFuncGetAttributes(&attributes, kernel);
+    // Older runtimes' word for it.
+    if (error == cudaErrorInvalidDeviceFunction) error = cudaErrorNoKernelImageForDevice;
+    if (error != cudaSuccess) return Status::cuda(error, "cudaFuncGetAttributes");
+  }
+  return {};
+}
+
+Status CudaDriver::move(Queue queue, const void* table, const TableEntry& entry, void* scratch) {
+  const TiledLaunch launch = TiledLaunch::of(entry);
+  return on_device(queue.device, [&] {
+    return launch_here(move_kernel(launch.strided != 0), launch.tiles,
+                       tiled_arguments(table, launch, scratch, nullptr), queue.stream);
+  });
+}
+
+Status CudaDriver::checksum(Queue queue, const void* table, const TableEntry& entry, void* scratch,
+                            std::uint64_t* sum) {
+  const TiledLaunch launch = TiledLaunch::of(entry);
+  return on_device(queue.device, [&] {
+    if (const cudaError_t error = cudaMemsetAsync(sum, 0, sizeof *sum, native(queue.stream))) {
+      return Status::cuda(error, "cudaMemsetAsync");
+    }
+    return launch_here(checksum_kernel(), launch.tiles,
+                       tiled_arguments(table, launch, scratch, sum), queue.stream);
+  });
+}
+
+Status CudaDriver::reduce(Queue queue, const ReduceLaunch& launch) {
+  const void* kernel = reduce_kernel(launch.dtype);
+  if (kernel == nullptr || launch.input_count < 1 || launch.input_count > max_reduce_inputs ||
+      launch.divisor < 1) {
+    return Status::cuda(cuda_code::invalid_value, "cudaLaunchKernel");
+  }
+  if (launch.elements == 0) return {};
+  const ReduceArguments arguments = reduce_arguments(launch);
+  const std::size_t size = size_of(launch.dtype);
+  const std::uint64_t per_block = 16 / size * thread_packs(size) * block_threads;
+  const std::uint64_t blocks = (arguments.lead + launch.elements + per_block - 1) / per_block;
+  return on_device(queue.device,
+                   [&] { return launch_here(kernel, blocks, arguments, queue.stream); });
+}
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cuda.h>
+
+namespace dp::detail::gpu {
+
+/// What dp takes from CUDA's driver API. These calls create no context and never touch the
+/// runtime's last error, and their codes are the runtime's.
+struct Libcuda {
+  decltype(&cuCtxGetCurrent) get_context = nullptr;
+  decltype(&cuCtxSetCurrent) set_context = nullptr;
+  decltype(&cuDevicePrimaryCtxGetState) primary_state = nullptr;
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode = nullptr;
+  decltype(&cuPointerGetAttributes) pointer_attributes = nullptr;
+  decltype(&cuStreamGetCtx) stream_context = nullptr;
+  decltype(&cuStreamIsCapturing) stream_is_capturing = nullptr;
+  decltype(&cuStreamQuery) query_stream = nullptr;
+  decltype(&cuEventQuery) query_event = nullptr;
+  int version = 0;
+};
+
+/// Loads the library once, for good. Null if there is no driver.
+const Libcuda* libcuda() noexcept;
+
+}  // namespace dp::detail::gpu

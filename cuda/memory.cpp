@@ -1,0 +1,108 @@
+#include <array>
+#include <exception>
+
+#include "cuda_driver.hpp"
+#include "errand.hpp"
+#include "guards.hpp"
+
+namespace dp::detail::gpu {
+namespace {
+
+Status allocate_here(Device device, std::uint64_t bytes, void*& address) {
+  if (!device.is_host()) return Status::cuda(cudaMalloc(&address, bytes), "cudaMalloc");
+  return Status::cuda(cudaHostAlloc(&address, bytes, cudaHostAllocPortable), "cudaHostAlloc");
+}
+
+Status free_now(Device device, void* address) {
+  if (device.is_host()) return call_on(device, "cudaFreeHost", cudaFreeHost, address);
+  return call_on(device, "cudaFree", cudaFree, address);
+}
+
+/// Everything but the owner, in one call that does not fail on unknown addresses.
+Status classify(const Libcuda& api, const void* address, Location& location) {
+  std::array<CUpointer_attribute, 5> questions{
+      CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+      CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+      CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  unsigned type = 0;
+  unsigned managed = 0;
+  CUcontext context = nullptr;
+  CUdeviceptr begin = 0;
+  std::size_t size = 0;
+  std::array<void*, 5> answers{&type, &managed, &context, &begin, &size};
+  if (const CUresult error =
+          api.pointer_attributes(static_cast<unsigned>(questions.size()), questions.data(),
+                                 answers.data(), reinterpret_cast<CUdeviceptr>(address))) {
+    return Status::cuda(error, "cuPointerGetAttributes");
+  }
+  if (managed != 0) {
+    location.kind = MemoryKind::managed;
+  } else if (type == CU_MEMORYTYPE_DEVICE) {
+    // Pools and mappings belong to a device, and to no context.
+    location.kind = context != nullptr ? MemoryKind::device : MemoryKind::device_only;
+  } else if (type == CU_MEMORYTYPE_HOST) {
+    location.kind = MemoryKind::pinned;
+  } else {
+    return {};
+  }
+  location.begin = begin;
+  location.end = begin + size;
+  return {};
+}
+
+/// Devices are the runtime's ordinals, so it is the one asked.
+Status find_owner(const void* address, Location& location) {
+  cudaPointerAttributes attributes{};
+  const cudaError_t error = cudaPointerGetAttributes(&attributes, address);
+  if (error == cudaSuccess) location.device = attributes.device;
+  return Status::cuda(error, "cudaPointerGetAttributes");
+}
+
+}  // namespace
+
+Status CudaDriver::allocate(Device device, std::uint64_t bytes, void*& address) {
+  address = nullptr;
+  return sparing_last_error(
+      [&] { return on_device(device, [&] { return allocate_here(device, bytes, address); }); });
+}
+
+Status CudaDriver::release(Device device, void* address, Duration patience) noexcept {
+  if (address == nullptr || must_leak()) return {};
+  const char* call = device.is_host() ? "cudaFreeHost" : "cudaFree";
+  try {
+    Errand errand([=] { return free_now(device, address); });
+    return errand.wait_for(patience).value_or(Status::cuda(cuda_code::not_ready, call));
+  } catch (const std::exception&) {
+    // Without a thread there is no deadline, and a leak is better than a hang.
+    return Status::cuda(cuda_code::out_of_memory, call);
+  }
+}
+
+Status CudaDriver::locate(const void* address, Location& location) {
+  location = {};
+  if (inherited_cuda()) return Status::cuda(cuda_code::not_initialised, "cuPointerGetAttributes");
+  const Libcuda* api = libcuda();
+  if (api == nullptr) return Status::cuda(cuda_code::driver_too_old, "dlopen(libcuda.so.1)");
+  if (const Status status = classify(*api, address, location); !status.ok()) return status;
+  if (location.kind != MemoryKind::device && location.kind != MemoryKind::device_only) return {};
+
+  // This runs once per tensor, so it does without the guards where it can: the address is known to
+  // be good, and only on a thread without a context might the runtime create one.
+  CUcontext context = nullptr;
+  api->get_context(&context);
+  if (context != nullptr) return find_owner(address, location);
+  return on_device(Device::host(), [&] { return find_owner(address, location); });
+}
+
+Status CudaDriver::copy(Queue queue, Device to_device, void* to, Device from_device,
+                        const void* from, std::uint64_t bytes) {
+  const bool local = to_device == queue.device && from_device == queue.device;
+  if (local || to_device.is_host() || from_device.is_host()) {
+    return call_on(queue.device, "cudaMemcpyAsync", cudaMemcpyAsync, to, from, bytes,
+                   cudaMemcpyDefault, native(queue.stream));
+  }
+  return call_on(queue.device, "cudaMemcpyPeerAsync", cudaMemcpyPeerAsync, to, to_device.ordinal(),
+                 from, from_device.ordinal(), bytes, native(queue.stream));
+}
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,187 @@
+#include <atomic>
+#include <exception>
+#include <utility>
+
+#include "cuda_driver.hpp"
+#include "errand.hpp"
+#include "guards.hpp"
+#include "nccl_calls.hpp"
+#include "nccl_loader.hpp"
+
+namespace dp::detail::gpu {
+namespace {
+
+constexpr int first_grouped_abort = 22200;
+
+bool failed(Status status) { return !status.ok() && !status.pending(); }
+
+/// Calls `step(i)` for each i in one group, up to the first failure. The group is always closed.
+template <class Step>
+Status in_group(const Nccl& api, std::size_t count, const Step& step) {
+  if (const ncclResult_t error = api.group_start()) return Status::nccl(error, "ncclGroupStart");
+  Status status;
+  for (std::size_t i = 0; i < count && !failed(status); ++i) status = step(i);
+  const Status closed = Status::nccl(api.group_end(), "ncclGroupEnd");
+  return failed(status) ? status : closed;
+}
+
+/// All that an init was given. NCCL's threads may use it until the abort has joined them.
+struct Clique {
+  ncclUniqueId id{};
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  std::vector<ncclComm_t> handles;  ///< Null where the init was not reached, or was refused.
+};
+
+Status abort_all(const Nccl& api, const Clique& clique) {
+  // In a group every rank's kernels are told to stop before any rank waits for its own.
+  const bool grouped = api.version >= first_grouped_abort && api.group_start() == ncclSuccess;
+  Status status;
+  const auto note = [&status](ncclResult_t result) {
+    if (status.ok() && result != ncclInProgress) status = Status::nccl(result, "ncclCommAbort");
+  };
+  for (ncclComm_t handle : clique.handles) {
+    if (handle != nullptr) note(api.abort(handle));
+  }
+  if (grouped) note(api.group_end());
+  return status;
+}
+
+class NcclCommunicators final : public Communicators {
+ public:
+  NcclCommunicators(const Nccl& api, gsl::span<const Device> ranks)
+      : api_(api), ranks_(ranks.begin(), ranks.end()), earlier_message_(latest_warning()) {
+    clique_->config.blocking = 0;
+    clique_->handles.resize(ranks.size());
+  }
+  NcclCommunicators(const NcclCommunicators&) = delete;
+  NcclCommunicators& operator=(const NcclCommunicators&) = delete;
+  ~NcclCommunicators() override { static_cast<void>(clique_.release()); }
+
+  Status start() {
+    const Status status = remember(on_device(ranks_.front(), [this] { return init(); }));
+    return failed(status) ? status : Status{};
+  }
+
+  Status poll() override {
+    if (const Status status = usable(); !status.ok()) return status;
+    Status status;
+    for (ncclComm_t handle : clique_->handles) {
+      ncclResult_t state = ncclSuccess;
+      if (const ncclResult_t error = api_.async_error(handle, &state)) state = error;
+      if (state != ncclSuccess) status = Status::nccl(state, polled_call_);
+      if (failed(status)) return remember(status);
+    }
+    if (status.ok()) watch_once_per_stage();
+    return status;
+  }
+
+  Status launch(gsl::span<const NcclOperation> group) override {
+    if (const Status status = usable(); !status.ok()) return status;
+    launched_ = true;
+    polled_call_ = "ncclCommGetAsyncError";
+    const auto step = [&](std::size_t i) {
+      const NcclOperation& op = group[i];
+      return on_device(ranks_[op.rank], [&] { return issue(api_, op, clique_->handles[op.rank]); });
+    };
+    return remember(on_device(ranks_.front(), [&] { return in_group(api_, group.size(), step); }));
+  }
+
+  std::string last_message() override {
+    if (!refusal_.empty()) return refusal_;
+    // NCCL keeps one warning per process. Without a failure here, an unchanged one is another's.
+    std::string message = latest_warning();
+    if (failure_.ok() && message == earlier_message_) message.clear();
+    return message;
+  }
+
+  void begin_abort() noexcept override {
+    if (!clique_ || must_leak()) return;
+    try {
+      abort_.emplace([&api = api_, device = ranks_.front(), owned = clique_.release()] {
+        const std::unique_ptr<Clique> clique(owned);
+        // The abort goes ahead even if the device cannot be set: NCCL's threads must still end.
+        const DeviceGuard current(device);
+        const CaptureGuard capture;
+        return abort_all(api, *clique);
+      });
+    } catch (const std::exception&) {
+      abort_status_ = Status::nccl(nccl_code::system_error, "ncclCommAbort");
+    }
+  }
+
+  Status poll_abort() noexcept override {
+    if (!abort_ || inherited_cuda()) return abort_status_;
+    return abort_->wait_for(Duration::zero())
+        .value_or(Status::nccl(nccl_code::in_progress, "ncclCommAbort"));
+  }
+
+ private:
+  Status init() {
+    if (const ncclResult_t error = api_.get_unique_id(&clique_->id)) {
+      return Status::nccl(error, "ncclGetUniqueId");
+    }
+    // Only now has NCCL copied its configuration files into the environment.
+    refusal_ = nccl_settings_problem();
+    if (!refusal_.empty()) return Status::nccl(nccl_code::invalid_usage, "ncclCommInitRankConfig");
+    return in_group(api_, ranks_.size(), [this](std::size_t rank) {
+      return on_device(ranks_[rank], [&] {
+        return Status::nccl(api_.init_rank(&clique_->handles[rank], static_cast<int>(ranks_.size()),
+                                           clique_->id, static_cast<int>(rank), &clique_->config),
+                            "ncclCommInitRankConfig");
+      });
+    });
+  }
+
+  Status usable() const {
+    if (!failure_.ok()) return failure_;
+    if (!clique_ || must_leak()) return Status::nccl(nccl_code::invalid_usage, polled_call_);
+    return {};
+  }
+
+  /// After any failure the communicators are good only for the abort.
+  Status remember(Status status) {
+    if (failed(status)) failure_ = status;
+    return status;
+  }
+
+  /// NCCL sets up process-wide state in its first init, and more in its first collective.
+  void watch_once_per_stage() const {
+    static std::atomic<bool> after_init{false};
+    static std::atomic<bool> after_launch{false};
+    if (!(launched_ ? after_launch : after_init).exchange(true)) watch_for_exit();
+  }
+
+  std::string latest_warning() const {
+    const char* text = api_.last_error(nullptr);
+    std::string message = text != nullptr ? text : "";
+    message.erase(message.find_last_not_of(" \n") + 1);
+    return message;
+  }
+
+  const Nccl& api_;
+  std::vector<Device> ranks_;
+  std::string earlier_message_;
+  std::string refusal_;
+  std::unique_ptr<Clique> clique_ = std::make_unique<Clique>();  // Null once the abort has it.
+  const char* polled_call_ = "ncclCommInitRankConfig";
+  bool launched_ = false;
+  Status failure_;
+  std::optional<Errand> abort_;
+  Status abort_status_;
+};
+
+}  // namespace
+
+Status CudaDriver::connect(gsl::span<const Device> ranks,
+                           std::unique_ptr<Communicators>& communicators) {
+  const Nccl* api = loaded_nccl();
+  if (api == nullptr || ranks.empty()) {
+    return Status::nccl(nccl_code::invalid_usage, "ncclCommInitRankConfig");
+  }
+  auto created = std::make_unique<NcclCommunicators>(*api, ranks);
+  NcclCommunicators& started = *created;
+  communicators = std::move(created);
+  return started.start();
+}
+
+}  // namespace dp::detail::gpu

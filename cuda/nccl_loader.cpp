@@ -1,0 +1,148 @@
+#include "nccl_loader.hpp"
+
+#include <strings.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "contexts.hpp"
+#include "cuda_driver.hpp"
+#include "process.hpp"
+#include "symbols.hpp"
+
+namespace dp::detail::gpu {
+namespace {
+
+constexpr const char* default_nccl = "libnccl.so.2";
+constexpr int first_nonblocking = 21400;
+constexpr int first_sharing_gpus = 23000;
+
+std::atomic<const Nccl*> the_nccl{nullptr};
+
+/// Reads a variable as NCCL does, so that "01" and "1 " count.
+bool setting_is(const char* name, long long value) {
+  const char* text = std::getenv(name);
+  if (text == nullptr) return false;
+  char* end = nullptr;
+  return std::strtoll(text, &end, 0) == value && end != text;
+}
+
+bool p2p_is_disabled() {
+  const char* level = std::getenv("NCCL_P2P_LEVEL");
+  return setting_is("NCCL_P2P_DISABLE", 1) || setting_is("NCCL_P2P_LEVEL", 0) ||
+         (level != nullptr && strcasecmp(level, "LOC") == 0);
+}
+
+std::string version_text(int version) {
+  const int scale = version < 10000 ? 1000 : 10000;  // The encoding changed with 2.9.
+  return std::to_string(version / scale) + "." + std::to_string(version % scale / 100) + "." +
+         std::to_string(version % 100);
+}
+
+std::string file_of(const void* symbol) {
+  Dl_info home{};
+  if (symbol == nullptr || dladdr(symbol, &home) == 0 || home.dli_fname == nullptr) return "";
+  return home.dli_fname;
+}
+
+void* open_nccl(const std::string& path) {
+  constexpr int mode = RTLD_NOW | RTLD_LOCAL;
+  if (void* library = dlopen(default_nccl, mode | RTLD_NOLOAD)) return library;
+  // A framework may carry NCCL under another name.
+  if (const std::string file = file_of(dlsym(RTLD_DEFAULT, "ncclGetVersion")); !file.empty()) {
+    if (void* library = dlopen(file.c_str(), mode | RTLD_NOLOAD)) return library;
+  }
+  return dlopen(path.empty() ? default_nccl : path.c_str(), mode);
+}
+
+/// Fills `api` as far as it can, and returns the problem if there is one.
+std::string bind_nccl(void* library, Nccl& api) {
+  decltype(&ncclGetVersion) get_version = nullptr;
+  if (!find_symbol(library, "ncclGetVersion", get_version) ||
+      get_version(&api.version) != ncclSuccess) {
+    return api.path + " is not NCCL: it gives no version";
+  }
+  api.path = file_of(reinterpret_cast<const void*>(get_version));
+  if (api.version < first_nonblocking) {
+    return api.path + " is NCCL " + version_text(api.version) +
+           ", and before 2.14 a call that hangs cannot be aborted";
+  }
+  const bool complete = find_symbol(library, "ncclGetUniqueId", api.get_unique_id) &&
+                        find_symbol(library, "ncclCommInitRankConfig", api.init_rank) &&
+                        find_symbol(library, "ncclCommGetAsyncError", api.async_error) &&
+                        find_symbol(library, "ncclCommAbort", api.abort) &&
+                        find_symbol(library, "ncclGetLastError", api.last_error) &&
+                        find_symbol(library, "ncclGroupStart", api.group_start) &&
+                        find_symbol(library, "ncclGroupEnd", api.group_end) &&
+                        find_symbol(library, "ncclBroadcast", api.broadcast) &&
+                        find_symbol(library, "ncclReduce", api.reduce) &&
+                        find_symbol(library, "ncclAllReduce", api.all_reduce) &&
+                        find_symbol(library, "ncclSend", api.send) &&
+                        find_symbol(library, "ncclRecv", api.receive);
+  return complete ? "" : api.path + " lacks functions that NCCL 2.14 has";
+}
+
+NcclLibrary find_nccl(const std::string& path) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (const Nccl* api = the_nccl) return {"", api->path, api->version};
+
+  auto api = std::make_unique<Nccl>();
+  api->path = path.empty() ? default_nccl : path;
+  void* library = open_nccl(path);
+  if (library == nullptr) {
+    const char* cause = dlerror();
+    return {"NCCL could not be loaded: " + (cause != nullptr ? cause : api->path), "", 0};
+  }
+  NcclLibrary found;
+  found.problem = bind_nccl(library, *api);
+  found.path = api->path;
+  found.version = api->version;
+  if (found.problem.empty()) {
+    the_nccl = api.release();
+  } else {
+    dlclose(library);  // Or it would be preferred to a better path next time.
+  }
+  return found;
+}
+
+}  // namespace
+
+const Nccl* loaded_nccl() noexcept { return the_nccl; }
+
+std::string nccl_settings_problem() {
+  if (!setting_is("NCCL_COMM_BLOCKING", 1)) return "";
+  return "NCCL_COMM_BLOCKING=1 is set, so a call that hangs could not be aborted";
+}
+
+std::string describe_nccl(int code) {
+  static constexpr std::array<const char*, 9> meanings{
+      "ncclSuccess: no error",
+      "ncclUnhandledCudaError: a CUDA call failed inside NCCL",
+      "ncclSystemError: a system call failed inside NCCL",
+      "ncclInternalError: one of NCCL's own checks failed",
+      "ncclInvalidArgument: NCCL refused an argument",
+      "ncclInvalidUsage: NCCL does not allow this use",
+      "ncclRemoteError: another rank or the network failed",
+      "ncclInProgress: not finished yet",
+      "ncclTimeout: NCCL's own time limit passed",
+  };
+  const auto index = static_cast<std::size_t>(code);
+  return index < meanings.size() ? meanings[index] : "an unknown NCCL result";
+}
+
+NcclLibrary CudaDriver::load_nccl(const std::string& path) {
+  if (inherited_cuda()) return {"the process was forked after CUDA had started", "", 0};
+  NcclLibrary library = find_nccl(path);
+  if (library.problem.empty()) library.problem = nccl_settings_problem();
+  library.shares_gpus =
+      library.version >= first_sharing_gpus && setting_is("NCCL_MULTI_RANK_GPU_ENABLE", 1);
+  library.p2p_disabled = p2p_is_disabled();
+  static std::once_flag loaded;
+  if (loaded_nccl() != nullptr && first_opened()) std::call_once(loaded, watch_for_exit);
+  return library;
+}
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+
+namespace dp::detail::gpu {
+
+/// What dp calls in NCCL.
+struct Nccl {
+  decltype(&ncclGetUniqueId) get_unique_id = nullptr;
+  decltype(&ncclCommInitRankConfig) init_rank = nullptr;
+  decltype(&ncclCommGetAsyncError) async_error = nullptr;
+  decltype(&ncclCommAbort) abort = nullptr;
+  decltype(&ncclGetLastError) last_error = nullptr;
+  decltype(&ncclGroupStart) group_start = nullptr;
+  decltype(&ncclGroupEnd) group_end = nullptr;
+  decltype(&ncclBroadcast) broadcast = nullptr;
+  decltype(&ncclReduce) reduce = nullptr;
+  decltype(&ncclAllReduce) all_reduce = nullptr;
+  decltype(&ncclSend) send = nullptr;
+  decltype(&ncclRecv) receive = nullptr;
+  int version = 0;
+  std::string path;
+};
+
+/// Null until load_nccl has found a usable library, which then stays for good.
+const Nccl* loaded_nccl() noexcept;
+
+/// Why NCCL's settings rule it out; empty if they do not.
+std::string nccl_settings_problem();
+
+/// The name and meaning of an ncclResult_t, whether or not NCCL is there.
+std::string describe_nccl(int code);
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,24 @@
+#pragma once
+
+namespace dp::detail::gpu {
+
+/// This process was forked and has not called exec.
+bool forked() noexcept;
+
+/// It was forked after dp had started CUDA, so every handle is the parent's and CUDA is beyond
+/// use. A child forked before that starts CUDA for itself, and frees what it allocates.
+bool inherited_cuda() noexcept;
+
+/// CUDA or NCCL may be gone, or belong to the parent.
+bool must_leak() noexcept;
+
+/// To be called after each step in which CUDA or NCCL may have registered its own teardown. Exit
+/// handlers run in reverse, so an object is then destroyed either before that teardown or with
+/// must_leak() true. Each call takes an atexit slot.
+void watch_for_exit() noexcept;
+
+/// Count the helper threads that are inside CUDA or NCCL. Exit gives them a moment to finish.
+void helper_started() noexcept;
+void helper_finished() noexcept;
+
+}  // namespace dp::detail::gpu

@@ -1,0 +1,181 @@
+#include "arithmetic.cuh"
+#include "kernels.hpp"
+
+namespace dp::detail::gpu {
+namespace {
+
+template <class Stored, unsigned Count>
+struct alignas(16) Pack {
+  Stored elements[Count];
+};
+
+/// One thread's elements: `packs` runs of `width`, a block's worth of runs apart. Each buffer is
+/// accessed 16 bytes at a time if it is aligned for that, and by elements if not or at the ends.
+/// There is one instantiation per dtype; all else is decided by branches that a block takes as one.
+template <class T>
+class Share {
+ public:
+  using Value = Folded<T>;
+  static constexpr unsigned width = 16 / sizeof(T);
+  static constexpr unsigned packs = thread_packs(sizeof(T));
+  static constexpr unsigned size = width * packs;
+  using Values = Value[size];
+
+  __device__ explicit Share(const ReduceArguments& arguments)
+      : first_((std::uint64_t{blockIdx.x} * packs * block_threads + threadIdx.x) * width -
+               arguments.lead),
+        elements_(arguments.elements),
+        whole_(first_ < elements_ && first_ + offset(size - 1) < elements_) {}
+
+  __device__ __forceinline__ void load(const void* buffer, bool wide, Values& values) const {
+    if (widens && wide) return load_as(static_cast<const Value*>(buffer), values);
+    load_as(static_cast<const T*>(buffer), values);
+  }
+
+  __device__ __forceinline__ void store(void* buffer, bool wide, const Values& values) const {
+    if (widens && wide) return store_as(static_cast<Value*>(buffer), values);
+    store_as(static_cast<T*>(buffer), values);
+  }
+
+ private:
+  static constexpr bool widens = sizeof(Value) > sizeof(T);
+
+  __device__ static unsigned offset(unsigned i) {
+    return i / width * width * block_threads + i % width;
+  }
+
+  template <class Stored>
+  __device__ bool in_packs(const Stored* buffer) const {
+    return whole_ && (reinterpret_cast<std::uintptr_t>(buffer) + first_ * sizeof(Stored)) % 16 == 0;
+  }
+
+  template <class Stored>
+  __device__ __forceinline__ void load_as(const Stored* buffer, Values& values) const {
+    constexpr unsigned count = 16 / sizeof(Stored);
+    if (in_packs(buffer)) {
+#pragma unroll
+      for (unsigned i = 0; i < size; i += count) {
+        const uint4 vector = __ldg(reinterpret_cast<const uint4*>(buffer + first_ + offset(i)));
+        Pack<Stored, count> pack;
+        memcpy(&pack, &vector, sizeof pack);
+#pragma unroll
+        for (unsigned k = 0; k < count; ++k) values[i + k] = static_cast<Value>(pack.elements[k]);
+      }
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < size; ++i) {
+        const std::uint64_t at = first_ + offset(i);
+        values[i] = at < elements_ ? static_cast<Value>(buffer[at]) : Value{};
+      }
+    }
+  }
+
+  template <class Stored>
+  __device__ __forceinline__ void store_as(Stored* buffer, const Values& values) const {
+    constexpr unsigned count = 16 / sizeof(Stored);
+    if (in_packs(buffer)) {
+#pragma unroll
+      for (unsigned i = 0; i < size; i += count) {
+        Pack<Stored, count> pack;
+#pragma unroll
+        for (unsigned k = 0; k < count; ++k) pack.elements[k] = static_cast<Stored>(values[i + k]);
+        uint4 vector;
+        memcpy(&vector, &pack, sizeof vector);
+        *reinterpret_cast<uint4*>(buffer + first_ + offset(i)) = vector;
+      }
+    } else {
+#pragma unroll
+      for (unsigned i = 0; i < size; ++i) {
+        const std::uint64_t at = first_ + offset(i);
+        if (at < elements_) buffer[at] = static_cast<Stored>(values[i]);
+      }
+    }
+  }
+
+  std::uint64_t first_;  // Wraps before element 0, so that one comparison checks both ends.
+  std::uint64_t elements_;
+  bool whole_;
+};
+
+template <class Value, unsigned Size, class Operation>
+__device__ __forceinline__ void apply(Value (&result)[Size], const Value (&next)[Size],
+                                      const Operation& operation) {
+#pragma unroll
+  for (unsigned i = 0; i < Size; ++i) result[i] = operation(result[i], next[i]);
+}
+
+/// Selects, because a run-time index would copy the arguments to local memory.
+__device__ __forceinline__ const void* input_at(const ReduceArguments& arguments, unsigned index) {
+  const void* input = arguments.inputs[0];
+#pragma unroll
+  for (unsigned i = 1; i < sizeof arguments.inputs / sizeof input; ++i) {
+    if (i == index) input = arguments.inputs[i];
+  }
+  return input;
+}
+
+template <class T>
+__global__ void __launch_bounds__(block_threads) reduce_elements(const ReduceArguments arguments) {
+  using Value = Folded<T>;
+  const Share<T> share(arguments);
+  const auto reduction = static_cast<Reduction>(arguments.reduction);
+  typename Share<T>::Values result;
+  share.load(arguments.inputs[0], (arguments.wide_inputs & 1) != 0, result);
+#pragma unroll 1
+  for (unsigned input = 1; input < arguments.input_count; ++input) {
+    typename Share<T>::Values next;
+    share.load(input_at(arguments, input), (arguments.wide_inputs >> input & 1) != 0, next);
+    if (reduction == Reduction::product) {
+      apply(result, next, [](Value a, Value b) { return product_of(a, b); });
+    } else if (reduction == Reduction::min) {
+      apply(result, next, [](Value a, Value b) { return min_of(a, b); });
+    } else if (reduction == Reduction::max) {
+      apply(result, next, [](Value a, Value b) { return max_of(a, b); });
+    } else {
+      apply(result, next, [](Value a, Value b) { return sum_of(a, b); });
+    }
+  }
+  if (arguments.divisor != 1) {
+#pragma unroll
+    for (unsigned i = 0; i < Share<T>::size; ++i) {
+      result[i] = quotient_of(result[i], arguments.divisor);
+    }
+  }
+  share.store(arguments.output, arguments.wide_output != 0, result);
+}
+
+template <class T>
+const void* kernel_for() {
+  return reinterpret_cast<const void*>(&reduce_elements<T>);
+}
+
+}  // namespace
+
+const void* reduce_kernel(DType dtype) noexcept {
+  switch (dtype) {
+    case DType::int8:
+      return kernel_for<std::int8_t>();
+    case DType::uint8:
+      return kernel_for<std::uint8_t>();
+    case DType::int32:
+      return kernel_for<std::int32_t>();
+    case DType::uint32:
+      return kernel_for<std::uint32_t>();
+    case DType::int64:
+      return kernel_for<std::int64_t>();
+    case DType::uint64:
+      return kernel_for<std::uint64_t>();
+    case DType::float16:
+      return kernel_for<Float16>();
+    case DType::bfloat16:
+      return kernel_for<BFloat16>();
+    case DType::float32:
+      return kernel_for<float>();
+    case DType::float64:
+      return kernel_for<double>();
+    default:
+      return nullptr;
+  }
+}
+
+}  // namespace dp::detail::gpu

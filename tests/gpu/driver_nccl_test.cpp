@@ -1,0 +1,83 @@
+#include <cstdlib>
+#include <deque>
+
+#include "bench_top.hpp"
+
+namespace dp::gpu_test {
+namespace {
+
+/// Two GPUs, or one twice. Skips the test if NCCL cannot join them.
+std::vector<Device> two_nccl_ranks() {
+  std::vector<Device> ranks{gpu_count() - 1, 0};
+  for (const Device device : ranks) must(real_driver().open(device));
+  const NcclLibrary library = real_driver().load_nccl("");
+  if (!library.problem.empty()) SKIP(library.problem);
+  if (ranks[0] == ranks[1] && !library.shares_gpus) SKIP("NCCL needs two GPUs");
+  return ranks;
+}
+
+void abort_and_wait(Communicators& communicators) {
+  communicators.begin_abort();
+  must(settle([&] { return communicators.poll_abort(); }));
+}
+
+}  // namespace
+
+TEST_CASE("NCCL carries each kind of call", "[gpu][nccl]") {
+  const std::vector<Device> ranks = two_nccl_ranks();
+  std::deque<BenchTop> tops;
+  std::vector<std::byte*> inputs;
+  std::vector<std::byte*> outputs;
+  constexpr std::size_t size = 100'000;
+  for (const Device device : ranks) {
+    BenchTop& top = tops.emplace_back(device);
+    inputs.push_back(top.upload(Bytes(size, inputs.empty() ? std::byte{10} : std::byte{30})));
+    outputs.push_back(top.allocate(size));
+  }
+  std::unique_ptr<Communicators> communicators;
+  must(real_driver().connect(ranks, communicators));
+  must(settle([&] { return communicators->poll(); }));
+
+  using Kind = NcclCall::Kind;
+  const auto part = [&](int rank, Kind kind, int peer, Reduction reduction = Reduction::sum) {
+    return NcclOperation{rank, tops[rank].queue.stream,
+                         NcclCall{kind, peer, size, DType::uint8, reduction}, inputs[rank],
+                         outputs[rank]};
+  };
+  const auto second_rank_gets = [&](int value, const std::vector<NcclOperation>& group) {
+    const Status launched = communicators->launch(group);
+    if (!launched.pending()) must(launched);
+    must(settle([&] { return communicators->poll(); }));
+    for (BenchTop& top : tops) top.finish();
+    return tops[1].download(outputs[1], size) == Bytes(size, static_cast<std::byte>(value));
+  };
+  CHECK(second_rank_gets(10, {part(0, Kind::broadcast, 0), part(1, Kind::broadcast, 0)}));
+  CHECK(second_rank_gets(40, {part(0, Kind::reduce, 1), part(1, Kind::reduce, 1)}));
+  CHECK(second_rank_gets(20, {part(0, Kind::all_reduce, 0, Reduction::mean),
+                              part(1, Kind::all_reduce, 0, Reduction::mean)}));
+  CHECK(second_rank_gets(10, {part(0, Kind::send, 1), part(1, Kind::receive, 0)}));
+
+  abort_and_wait(*communicators);
+  CHECK(communicators->poll().code == nccl_code::invalid_usage);
+}
+
+TEST_CASE("NCCL can be aborted while its init is under way", "[gpu][nccl]") {
+  const std::vector<Device> ranks = two_nccl_ranks();
+  std::unique_ptr<Communicators> communicators;
+  must(real_driver().connect(ranks, communicators));
+  abort_and_wait(*communicators);
+  CHECK(communicators->poll_abort().ok());
+}
+
+TEST_CASE("NCCL is refused when it is set to block") {
+  const NcclLibrary library = real_driver().load_nccl("");
+  if (!library.problem.empty()) SKIP(library.problem);
+  CHECK(library.version >= 21400);
+  CHECK(!library.path.empty());
+  setenv("NCCL_COMM_BLOCKING", "1", 1);
+  const std::string problem = real_driver().load_nccl("").problem;
+  unsetenv("NCCL_COMM_BLOCKING");
+  CHECK(problem.find("NCCL_COMM_BLOCKING") != std::string::npos);
+}
+
+}  // namespace dp::gpu_test
