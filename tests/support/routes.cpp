@@ -1,4 +1,4 @@
-(!star || fits) #include "support/routes.hpp"
+#include "support/routes.hpp"
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
@@ -41,7 +41,7 @@
     };
     const auto allowed = [&](Transport transport) { return place(transport) != transports.end(); };
     const bool tries_nccl = allowed(Transport::nccl) && nccl_takes_ranks(rig);
-    bool nccl_works = tries_nccl && (!star || mesh_fits(rig));
+    bool nccl_works = tries_nccl && (!star || fits);
     bool peers_work = true;
     for (const Cause cause : rig.machine() ? std::vector<Cause>{} : expected_causes()) {
       if (is_nccl_cause(cause) && !tries_nccl) continue;
