@@ -67,7 +67,14 @@ __device__ inline double max_of(double a, double b) { return fmax(a, b); }
 /// The divisor is positive. Integers divide towards zero.
 template <class T>
 __device__ T quotient_of(T a, int divisor) {
-  return static_cast<T>(a / static_cast<decltype(a / divisor)>(divisor));
+  return a / static_cast<T>(divisor);
+}
+// For bytes a true division would cost more than the memory traffic. This one is exact up to 255.
+__device__ inline std::uint8_t quotient_of(std::uint8_t a, int divisor) {
+  return static_cast<std::uint8_t>(a * (65536 / divisor + 1) / 65536);
+}
+__device__ inline std::int8_t quotient_of(std::int8_t a, int divisor) {
+  return static_cast<std::int8_t>(a * (65536 / divisor + 1) / 65536);
 }
 /// Correctly rounded even under --use_fast_math.
 __device__ inline float quotient_of(float a, int divisor) {

@@ -14,6 +14,7 @@ std::optional<Libcuda> load_libcuda() noexcept {
   decltype(&cuDriverGetVersion) get_version = nullptr;
   const bool complete =
       find_symbol(library, "cuDriverGetVersion", get_version) &&
+      find_symbol(library, "cuDeviceGetCount", api.count_devices) &&
       find_symbol(library, "cuCtxGetCurrent", api.get_context) &&
       find_symbol(library, "cuCtxSetCurrent", api.set_context) &&
       find_symbol(library, "cuDevicePrimaryCtxGetState", api.primary_state) &&

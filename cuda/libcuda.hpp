@@ -7,6 +7,7 @@ namespace dp::detail::gpu {
 /// What dp takes from CUDA's driver API. These calls create no context and never touch the
 /// runtime's last error, and their codes are the runtime's.
 struct Libcuda {
+  decltype(&cuDeviceGetCount) count_devices = nullptr;
   decltype(&cuCtxGetCurrent) get_context = nullptr;
   decltype(&cuCtxSetCurrent) set_context = nullptr;
   decltype(&cuDevicePrimaryCtxGetState) primary_state = nullptr;

@@ -18,18 +18,19 @@ Status free_now(Device device, void* address) {
   return call_on(device, "cudaFree", cudaFree, address);
 }
 
-/// Everything but the owner, in one call that does not fail on unknown addresses.
+/// One call, which does not fail on unknown addresses. The owner is in the driver's numbering.
 Status classify(const Libcuda& api, const void* address, Location& location) {
-  std::array<CUpointer_attribute, 5> questions{
+  std::array<CUpointer_attribute, 6> questions{
       CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
-      CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-      CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+      CU_POINTER_ATTRIBUTE_CONTEXT,     CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+      CU_POINTER_ATTRIBUTE_RANGE_SIZE,  CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
   unsigned type = 0;
   unsigned managed = 0;
   CUcontext context = nullptr;
   CUdeviceptr begin = 0;
   std::size_t size = 0;
-  std::array<void*, 5> answers{&type, &managed, &context, &begin, &size};
+  int ordinal = 0;
+  std::array<void*, 6> answers{&type, &managed, &context, &begin, &size, &ordinal};
   if (const CUresult error =
           api.pointer_attributes(static_cast<unsigned>(questions.size()), questions.data(),
                                  answers.data(), reinterpret_cast<CUdeviceptr>(address))) {
@@ -40,6 +41,7 @@ Status classify(const Libcuda& api, const void* address, Location& location) {
   } else if (type == CU_MEMORYTYPE_DEVICE) {
     // Pools and mappings belong to a device, and to no context.
     location.kind = context != nullptr ? MemoryKind::device : MemoryKind::device_only;
+    location.device = ordinal;
   } else if (type == CU_MEMORYTYPE_HOST) {
     location.kind = MemoryKind::pinned;
   } else {
@@ -50,7 +52,18 @@ Status classify(const Libcuda& api, const void* address, Location& location) {
   return {};
 }
 
-/// Devices are the runtime's ordinals, so it is the one asked.
+/// Whether the runtime shows the driver's GPUs, as it does unless a layer above it, such as one
+/// that virtualises them, presents others.
+bool same_numbering(const Libcuda& api) {
+  static const bool same = [&api] {
+    int by_driver = 0;
+    int by_runtime = 0;
+    return api.count_devices(&by_driver) == CUDA_SUCCESS &&
+           cudaGetDeviceCount(&by_runtime) == cudaSuccess && by_driver == by_runtime;
+  }();
+  return same;
+}
+
 Status find_owner(const void* address, Location& location) {
   cudaPointerAttributes attributes{};
   const cudaError_t error = cudaPointerGetAttributes(&attributes, address);
@@ -86,11 +99,8 @@ Status CudaDriver::locate(const void* address, Location& location) {
   if (const Status status = classify(*api, address, location); !status.ok()) return status;
   if (location.kind != MemoryKind::device && location.kind != MemoryKind::device_only) return {};
 
-  // This runs once per tensor, so it does without the guards where it can: the address is known to
-  // be good, and only on a thread without a context might the runtime create one.
-  CUcontext context = nullptr;
-  api->get_context(&context);
-  if (context != nullptr) return find_owner(address, location);
+  // This runs once per tensor, and asking the runtime as well doubles its cost.
+  if (same_numbering(*api)) return {};
   return on_device(Device::host(), [&] { return find_owner(address, location); });
 }
 

@@ -77,6 +77,7 @@ class NcclCommunicators final : public Communicators {
 
   Status launch(gsl::span<const NcclOperation> group) override {
     if (const Status status = usable(); !status.ok()) return status;
+    if (!launched_ && latest_warning() != earlier_message_) harmless_message_ = latest_warning();
     launched_ = true;
     polled_call_ = "ncclCommGetAsyncError";
     const auto step = [&](std::size_t i) {
@@ -90,7 +91,7 @@ class NcclCommunicators final : public Communicators {
     if (!refusal_.empty()) return refusal_;
     // NCCL keeps one warning per process. Without a failure here, an unchanged one is another's.
     std::string message = latest_warning();
-    if (failure_.ok() && message == earlier_message_) message.clear();
+    if (message == harmless_message_ || (failure_.ok() && message == earlier_message_)) return "";
     return message;
   }
 
@@ -161,6 +162,7 @@ class NcclCommunicators final : public Communicators {
   const Nccl& api_;
   std::vector<Device> ranks_;
   std::string earlier_message_;
+  std::string harmless_message_;  // From an init that succeeded.
   std::string refusal_;
   std::unique_ptr<Clique> clique_ = std::make_unique<Clique>();  // Null once the abort has it.
   const char* polled_call_ = "ncclCommInitRankConfig";

@@ -4,6 +4,8 @@
 namespace dp::detail::gpu {
 namespace {
 
+constexpr unsigned input_slots = std::extent<decltype(ReduceArguments::inputs)>::value;
+
 template <class Stored, unsigned Count>
 struct alignas(16) Pack {
   Stored elements[Count];
@@ -22,14 +24,21 @@ class Share {
   using Values = Value[size];
 
   __device__ explicit Share(const ReduceArguments& arguments)
-      : first_((std::uint64_t{blockIdx.x} * packs * block_threads + threadIdx.x) * width -
+      : first_((std::int64_t{blockIdx.x} * packs * block_threads + threadIdx.x) * width -
                arguments.lead),
-        elements_(arguments.elements),
-        whole_(first_ < elements_ && first_ + offset(size - 1) < elements_) {}
+        begin_(first_ < 0 ? static_cast<int>(-first_) : 0),
+        end_(static_cast<int>(min(static_cast<long long>(arguments.elements) - first_, 1LL << 30))),
+        whole_(has(0) && has(size - 1)) {}
 
   __device__ __forceinline__ void load(const void* buffer, bool wide, Values& values) const {
     if (widens && wide) return load_as(static_cast<const Value*>(buffer), values);
     load_as(static_cast<const T*>(buffer), values);
+  }
+
+  /// Starts a load early without holding registers for it.
+  __device__ __forceinline__ void prefetch(const void* buffer) const {
+    if (whole_)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const T*>(buffer) + first_));
   }
 
   __device__ __forceinline__ void store(void* buffer, bool wide, const Values& values) const {
@@ -42,6 +51,11 @@ class Share {
 
   __device__ static unsigned offset(unsigned i) {
     return i / width * width * block_threads + i % width;
+  }
+
+  __device__ bool has(unsigned i) const {
+    const auto at = static_cast<int>(offset(i));
+    return at >= begin_ && at < end_;
   }
 
   template <class Stored>
@@ -64,8 +78,7 @@ class Share {
     } else {
 #pragma unroll
       for (unsigned i = 0; i < size; ++i) {
-        const std::uint64_t at = first_ + offset(i);
-        values[i] = at < elements_ ? static_cast<Value>(buffer[at]) : Value{};
+        values[i] = has(i) ? static_cast<Value>((buffer + first_)[offset(i)]) : Value{};
       }
     }
   }
@@ -86,14 +99,14 @@ class Share {
     } else {
 #pragma unroll
       for (unsigned i = 0; i < size; ++i) {
-        const std::uint64_t at = first_ + offset(i);
-        if (at < elements_) buffer[at] = static_cast<Stored>(values[i]);
+        if (has(i)) (buffer + first_)[offset(i)] = static_cast<Stored>(values[i]);
       }
     }
   }
 
-  std::uint64_t first_;  // Wraps before element 0, so that one comparison checks both ends.
-  std::uint64_t elements_;
+  std::int64_t first_;  // Negative for the first thread, if there is a lead.
+  int begin_;           // The buffers' ends, counted from first_.
+  int end_;
   bool whole_;
 };
 
@@ -108,7 +121,7 @@ __device__ __forceinline__ void apply(Value (&result)[Size], const Value (&next)
 __device__ __forceinline__ const void* input_at(const ReduceArguments& arguments, unsigned index) {
   const void* input = arguments.inputs[0];
 #pragma unroll
-  for (unsigned i = 1; i < sizeof arguments.inputs / sizeof input; ++i) {
+  for (unsigned i = 1; i < input_slots; ++i) {
     if (i == index) input = arguments.inputs[i];
   }
   return input;
@@ -119,6 +132,13 @@ __global__ void __launch_bounds__(block_threads) reduce_elements(const ReduceArg
   using Value = Folded<T>;
   const Share<T> share(arguments);
   const auto reduction = static_cast<Reduction>(arguments.reduction);
+  if (sizeof(T) == 1) {
+    // Unpacked bytes take so many registers that too few threads run to cover the latency.
+#pragma unroll
+    for (unsigned input = 1; input < input_slots; ++input) {
+      if (input < arguments.input_count) share.prefetch(arguments.inputs[input]);
+    }
+  }
   typename Share<T>::Values result;
   share.load(arguments.inputs[0], (arguments.wide_inputs & 1) != 0, result);
 #pragma unroll 1

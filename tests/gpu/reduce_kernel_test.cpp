@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "bench_top.hpp"
 
@@ -98,6 +99,28 @@ TEST_CASE("The reduce kernel folds from left to right, and integers wrap", "[gpu
   check_reductions<std::uint64_t>();
   check_reductions<float>();
   check_reductions<double>();
+}
+
+TEST_CASE("The reduce kernel divides every byte value towards zero", "[gpu]") {
+  BenchTop top;
+  std::vector<std::uint8_t> values(256);
+  std::iota(values.begin(), values.end(), std::uint8_t{0});
+  ReduceLaunch launch;
+  launch.dtype = DType::uint8;
+  add_reduce_input(top, launch, values, 0);
+  for (const int divisor : {2, 3, 7, 10, 63, 64, 128, 255, 256, 257, 70'000}) {
+    for (const DType dtype : {DType::uint8, DType::int8}) {
+      CAPTURE(divisor, to_string(dtype));
+      launch.dtype = dtype;
+      launch.divisor = divisor;
+      std::vector<std::uint8_t> expected;
+      for (const int value : values) {
+        const int number = dtype == DType::int8 && value > 127 ? value - 256 : value;
+        expected.push_back(static_cast<std::uint8_t>(number / divisor));
+      }
+      CHECK((reduce_output<std::uint8_t>(top, launch, 0) == expected));
+    }
+  }
 }
 
 TEST_CASE("The reduce kernel's min and max pass over a NaN", "[gpu]") {
