@@ -46,8 +46,8 @@ T fold_two(Reduction reduction, T a, T b) {
   using Wide = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
   if (reduction == Reduction::min) return std::min(a, b);
   if (reduction == Reduction::max) return std::max(a, b);
-  const auto x = static_cast<Wide>(a);
-  const auto y = static_cast<Wide>(b);
+  const auto x = static_cast<Wide>(+a);
+  const auto y = static_cast<Wide>(+b);
   return static_cast<T>(reduction == Reduction::product ? x * y : x + y);
 }
 
