@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "dp/error.hpp"
-#include "version_text.hpp"
+#include "dp/detail/values/version_text.hpp"
 
 namespace dp::detail {
 namespace {

@@ -10,7 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "version_text.hpp"
+#include "dp/detail/values/version_text.hpp"
 
 namespace dp {
 namespace {

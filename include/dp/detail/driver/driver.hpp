@@ -13,6 +13,7 @@
 #include "dp/detail/driver/ledger.hpp"
 #include "dp/detail/driver/status.hpp"
 #include "dp/detail/values/layout.hpp"
+#include "dp/detail/values/reduce_inputs.hpp"
 #include "dp/options.hpp"
 #include "dp/reduction.hpp"
 #include "dp/stream.hpp"
@@ -62,8 +63,6 @@ struct Location {
 struct TableEntry {
   std::array<std::uint64_t, 6> words{};
 };
-
-inline constexpr int max_reduce_inputs = 8;
 
 /// An element-wise fold of the inputs, from left to right. Float16 and bfloat16 are folded in
 /// float32, and a `wide` buffer of theirs holds float32; other dtypes ignore `wide`. Buffers are

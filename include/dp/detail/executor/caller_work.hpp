@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "dp/detail/executor/handles.hpp"
+
+namespace dp::detail {
+
+/// The work that was on the caller's streams when a call was made. dp waits for it on the host,
+/// before it queues anything, so that a slow caller is never mistaken for a hung transport.
+class CallerWork {
+ public:
+  /// Does not wait. Runs on the caller's thread, where cudaStreamPerThread means the caller's.
+  CallerWork(Driver& driver, const DeviceList& ranks, const Streams& streams, const char* call)
+      : driver_(&driver), call_(call) {
+    if (!streams.empty() && streams.size() != ranks.size()) {
+      throw InvalidArgument(call, "streams",
+                            "has " + std::to_string(streams.size()) + " entries for " +
+                                std::to_string(ranks.size()) + " ranks; give one each, or none");
+    }
+    for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+      const Queue queue{ranks[rank], streams.empty() ? nullptr : streams[rank]};
+      inspect(queue, rank);
+      const Status status = driver.query_stream(queue);
+      if (status.ok()) continue;
+      if (!status.pending()) fail(driver, status, call, queue.device);
+      // An event, since another thread may keep the stream busy for ever.
+      marks_.push_back(make_event(driver, queue.device, call));
+      check(driver, driver.record(queue, marks_.back().get()), call, queue.device);
+    }
+  }
+
+  void wait(Duration limit) {
+    if (marks_.empty()) return;
+    const Duration deadline = driver_->now() + limit;
+    for (const OwnedEvent& mark : marks_) {
+      const Device device = mark.get_deleter().device;
+      const Status status = poll_for(*driver_, std::max(deadline - driver_->now(), Duration(0)),
+                                     [&] { return driver_->query_event(device, mark.get()); });
+      if (status.pending()) {
+        throw Timeout(std::string(call_) + ": your earlier work on " + to_string(device) +
+                          " did not finish in " + duration_text(limit) +
+                          ", so dp queued nothing. If it is only slow, raise DP_CALLER_TIMEOUT.",
+                      {device}, status.code);
+      }
+      check(*driver_, status, call_, device);
+    }
+    marks_.clear();
+  }
+
+ private:
+  void inspect(Queue queue, std::size_t rank) const {
+    bool capturing = false;
+    const Status status = driver_->inspect_stream(queue, capturing);
+    if (status.ok() && !capturing) return;
+    const std::string argument = "streams[" + std::to_string(rank) + "]";
+    if (status.is_cuda(cuda_code::invalid_handle)) {
+      throw InvalidArgument(call_, argument, "is not a stream of " + to_string(queue.device));
+    }
+    check(*driver_, status, call_, queue.device);
+    throw InvalidArgument(call_, argument,
+                          "is capturing a CUDA graph. dp waits and retries on the host, which a "
+                          "graph cannot hold: call it outside the capture");
+  }
+
+  Driver* driver_;
+  const char* call_;
+  std::vector<OwnedEvent> marks_;
+};
+
+}  // namespace dp::detail

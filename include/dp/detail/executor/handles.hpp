@@ -1,0 +1,103 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "dp/detail/executor/check.hpp"
+
+// Owners of what the driver hands out. The driver must outlive them. Once the machine is wrecked
+// they leak instead of freeing.
+
+namespace dp::detail {
+
+struct StreamDeleter {
+  Driver* driver = nullptr;
+  Device device = 0;
+
+  void operator()(Stream stream) const noexcept {
+    if (!driver->ledger().wrecked()) driver->destroy_stream({device, stream});
+  }
+};
+using OwnedStream = std::unique_ptr<std::remove_pointer_t<Stream>, StreamDeleter>;
+
+inline OwnedStream make_stream(Driver& driver, Device device, std::string_view call) {
+  Stream stream = nullptr;
+  check(driver, driver.create_stream(device, stream), call, device);
+  return {stream, {&driver, device}};
+}
+
+struct EventDeleter {
+  Driver* driver = nullptr;
+  Device device = 0;
+
+  void operator()(Event event) const noexcept {
+    if (!driver->ledger().wrecked()) driver->destroy_event(device, event);
+  }
+};
+using OwnedEvent = std::unique_ptr<std::remove_pointer_t<Event>, EventDeleter>;
+
+inline OwnedEvent make_event(Driver& driver, Device device, std::string_view call) {
+  Event event = nullptr;
+  check(driver, driver.create_event(device, event), call, device);
+  return {event, {&driver, device}};
+}
+
+/// Device or host memory.
+class Memory {
+ public:
+  Memory() = default;
+
+  /// Pinned, on the host. Empty if there is not enough.
+  static Memory try_allocate(Driver& driver, Device device, std::uint64_t bytes,
+                             std::string_view call) {
+    driver.ledger().throw_if_wrecked();
+    std::unique_lock<std::recursive_mutex> lock;
+    if (!device.is_host()) lock = std::unique_lock(driver.ledger().gate(device));
+    void* address = nullptr;
+    const Status status = driver.allocate(device, bytes, address);
+    // Pinning fails with other codes too, where a container or a ulimit forbids it.
+    if (status.is_cuda(cuda_code::out_of_memory)) return {};
+    if (device.is_host() && !status.ok() && !status.fatal()) return {};
+    check(driver, status, call, device);
+    return {address, bytes, {&driver, device}};
+  }
+
+  /// Empty if there is not enough.
+  static Memory pageable(std::uint64_t bytes) {
+    return {::operator new(bytes, std::nothrow), bytes, {}};
+  }
+
+  explicit operator bool() const { return data_ != nullptr; }
+  std::byte* data() const { return static_cast<std::byte*>(data_.get()); }
+  std::uint64_t bytes() const { return data_ ? bytes_ : 0; }
+
+ private:
+  struct Deleter {
+    Driver* driver;  // Null for pageable memory.
+    Device device;
+
+    Deleter(Driver* owner = nullptr, Device home = Device::host()) : driver(owner), device(home) {}
+
+    void operator()(void* address) const noexcept {
+      if (driver == nullptr) return ::operator delete(address);
+      if (driver->ledger().wrecked()) return;
+      std::unique_lock<std::recursive_mutex> lock;
+      if (!device.is_host()) lock = std::unique_lock(driver->ledger().gate(device));
+      // A free that takes longer is waiting for the caller's own work, and can finish behind it.
+      static_cast<void>(driver->release(device, address, std::chrono::seconds(1)));
+    }
+  };
+
+  Memory(void* address, std::uint64_t bytes, Deleter deleter)
+      : data_(address, deleter), bytes_(bytes) {}
+
+  std::unique_ptr<void, Deleter> data_{nullptr, Deleter(nullptr, Device::host())};
+  std::uint64_t bytes_ = 0;
+};
+
+}  // namespace dp::detail

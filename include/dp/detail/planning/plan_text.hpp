@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <variant>
+
+#include "dp/detail/planning/plan.hpp"
+
+namespace dp::detail {
+
+inline std::string rank_text(int rank) { return rank == host_rank ? "host" : std::to_string(rank); }
+
+inline std::string lane_text(const Lane& lane) {
+  constexpr std::array names{"cpu", "kernels", "nccl", "up", "down", "link"};
+  std::string text = names.at(static_cast<std::size_t>(lane.kind));
+  if (lane.kind != Lane::Kind::host) text += " " + rank_text(lane.rank);
+  if (lane.kind == Lane::Kind::link) text += ">" + rank_text(lane.peer);
+  return text;
+}
+
+/// The route, then a line per step: "7 [link 0>1] copy 4096 B after 3".
+inline std::string plan_text(const Plan& plan) {
+  constexpr std::array actions{"copy", "move", "reduce", "nccl", "checksum", "collect", "gate"};
+  static_assert(actions.size() == std::variant_size_v<decltype(Step::action)>);
+  std::string text = "route: " + plan.route + "\n";
+  for (std::size_t i = 0; i < plan.steps.size(); ++i) {
+    const Step& step = plan.steps[i];
+    text += std::to_string(i) + " [" + lane_text(plan.lanes[step.lane]) + "] " +
+            actions.at(step.action.index()) + " " + std::to_string(step.bytes) + " B";
+    if (!step.after.empty()) text += " after";
+    for (const int earlier : step.after) text += " " + std::to_string(earlier);
+    text += "\n";
+  }
+  return text;
+}
+
+}  // namespace dp::detail

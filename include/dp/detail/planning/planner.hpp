@@ -1,0 +1,38 @@
+#pragma once
+
+#include <algorithm>
+
+#include "dp/detail/planning/flow_planner.hpp"
+#include "dp/detail/planning/fold_planner.hpp"
+#include "dp/detail/planning/nccl_planner.hpp"
+
+namespace dp::detail {
+
+/// Whether any bytes pass from one rank to another, and so need a transport.
+inline bool crosses_ranks(const Request& request) {
+  if (!request.folds.empty()) return request.folds.front().inputs.size() > 1;
+  return std::any_of(request.flows.begin(), request.flows.end(), [](const Flow& flow) {
+    return flow.targets.size() > 1 ||
+           (flow.source.rank != host_rank && flow.targets.front().rank != host_rank);
+  });
+}
+
+/// Whether NCCL would need sends, for which it links the root to every rank.
+inline bool needs_sends(const Request& request, int ranks) {
+  return ranks > 2 && !request.flows.empty() && request.flows.front().targets.size() == 1;
+}
+
+/// Plans over `routes`, or without them over NCCL, which needs a request that crosses ranks.
+inline Plan make_plan(const Request& request, const Routes* routes, const PlanSettings& settings) {
+  PlanBuilder builder(request, settings);
+  if (routes == nullptr) {
+    NcclPlanner(builder).plan();
+  } else if (!request.folds.empty()) {
+    FoldPlanner(builder, *routes).plan();
+  } else if (!request.flows.empty()) {
+    FlowPlanner(builder, *routes).plan();
+  }
+  return std::move(builder).finish();
+}
+
+}  // namespace dp::detail

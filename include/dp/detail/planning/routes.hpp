@@ -1,0 +1,199 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "dp/detail/planning/request.hpp"
+#include "dp/detail/planning/ring.hpp"
+
+namespace dp::detail {
+
+struct Hop {
+  int from;
+  int to;
+  bool staged;  ///< Through the host, or to or from it.
+};
+
+/// Hops that spread bytes from a root, each after the hop that reaches its sender.
+using Tree = std::vector<Hop>;
+
+/// The copies in a row on the way to the furthest rank.
+inline int stages_of(const Tree& tree, int ranks) {
+  std::vector<int> depth(ranks + 1);
+  for (const Hop& hop : tree) {
+    const bool down_and_up = hop.staged && hop.from != host_rank && hop.to != host_rank;
+    depth[hop.to + 1] = depth[hop.from + 1] + (down_and_up ? 2 : 1);
+  }
+  return *std::max_element(depth.begin(), depth.end());
+}
+
+/// The peer links among ranks, and the ways through them. A tree crosses the host only to reach
+/// another island.
+class Routes {
+ public:
+  Routes() = default;
+  explicit Routes(Rates rates)
+      : rates_(std::move(rates)), ring_(RingSearch(rates_).best()), islands_(islands_of(rates_)) {
+    const double nvlink = nominal_rate({LinkKind::nvlink, 1, true});
+    for (int a = 0; a < ranks(); ++a) {
+      for (int b = 0; b < a; ++b) {
+        fast_mesh_ = fast_mesh_ && rates_[a][b] >= nvlink;
+        linked_ = linked_ || rates_[a][b] > 0;
+      }
+    }
+  }
+  static Routes unlinked(int ranks) { return Routes(Rates(ranks, std::vector<double>(ranks))); }
+
+  /// These routes and one more link, for copies between its two ends alone.
+  Routes with_link(int a, int b) const {
+    Routes more = *this;
+    more.rates_[a][b] = more.rates_[b][a] = nominal_rate({});
+    more.linked_ = true;
+    return more;
+  }
+
+  int ranks() const { return static_cast<int>(rates_.size()); }
+  const std::vector<int>& ring() const { return ring_; }
+  bool linked() const { return linked_; }
+  bool connected() const {
+    return std::all_of(islands_.begin(), islands_.end(), [](int island) { return island == 0; });
+  }
+  /// Every two ranks have a link that shares no PCIe bus.
+  bool fast_mesh() const { return fast_mesh_; }
+  /// Every hop costs the same, so that when all ranks send at once relaying gains nothing.
+  bool uniform() const { return fast_mesh_ || !linked_; }
+
+  /// The bytes that the links could carry in the time that it takes to start a copy.
+  std::uint64_t overhead() const {
+    return (fast_mesh_ && linked_ ? 1024 : 256) * std::uint64_t{1024};
+  }
+
+  /// Reaches `targets` in the fewest hops.
+  Tree shortest(int root, const std::vector<int>& targets) const {
+    Tree tree;
+    std::vector<bool> reached(ranks());
+    if (root != host_rank) spread(root, reached, tree);
+    for (const int target : in_ring_order(root, targets)) {
+      if (target != host_rank && reached[target]) continue;
+      tree.push_back({root, target, true});
+      if (target != host_rank) spread(target, reached, tree);
+    }
+    return prune(std::move(tree), targets);
+  }
+
+  /// Reaches every rank along the ring. Ranks send once each where the links allow, so a pipeline
+  /// runs at the speed of one link. With `shared_copy` one copy down feeds all other islands.
+  Tree chain(int root, bool shared_copy) const {
+    Tree tree;
+    std::vector<int> reached;
+    if (root != host_rank) reached.push_back(root);
+    std::vector<int> waiting = in_ring_order(root, ring_);
+    waiting.erase(std::remove(waiting.begin(), waiting.end(), root), waiting.end());
+    std::vector<int> children(ranks());
+    std::optional<int> feeder;
+    if (root == host_rank) feeder = host_rank;
+    while (!waiting.empty()) {
+      std::optional<Hop> hop = next_link(reached, waiting, children);
+      if (hop) {
+        ++children[hop->from];
+      } else {
+        // The last rank of the chain has nothing else to send.
+        if (!feeder || !shared_copy) feeder = reached.back();
+        hop = Hop{*feeder, waiting.front(), true};
+      }
+      tree.push_back(*hop);
+      reached.push_back(hop->to);
+      waiting.erase(std::find(waiting.begin(), waiting.end(), hop->to));
+    }
+    return tree;
+  }
+
+  /// On a fast mesh: the root sends to one rank, which sends to the others. With the relay
+  /// changing from chunk to chunk, every link carries a share and no path is longer than two hops.
+  Tree relayed(int root, std::size_t turn) const {
+    const int relay = (root + 1 + static_cast<int>(turn % (ranks() - 1))) % ranks();
+    Tree tree{{root, relay, false}};
+    for (const int rank : in_ring_order(relay, ring_)) {
+      if (rank != root && rank != relay) tree.push_back({relay, rank, false});
+    }
+    return tree;
+  }
+
+ private:
+  /// Starting at the root, so that trees with different roots use different links at each turn.
+  std::vector<int> in_ring_order(int root, const std::vector<int>& members) const {
+    if (members.size() == 1) return members;
+    std::vector<bool> wanted(ranks());
+    for (const int member : members) wanted[member] = true;
+    const auto start = std::find(ring_.begin(), ring_.end(), root) - ring_.begin();
+    std::vector<int> order;
+    for (int i = 0; i < ranks(); ++i) {
+      const int rank = ring_[(start + i) % ranks()];
+      if (wanted[rank]) order.push_back(rank);
+    }
+    return order;
+  }
+
+  /// Adds the island of `start`, breadth first, each rank from its fastest sender.
+  void spread(int start, std::vector<bool>& reached, Tree& tree) const {
+    reached[start] = true;
+    if (!linked_) return;
+    const std::vector<int> order = in_ring_order(start, ring_);
+    for (std::vector<int> level{start}; !level.empty();) {
+      std::vector<int> next;
+      for (const int rank : order) {
+        if (reached[rank]) continue;
+        const int sender = *std::max_element(level.begin(), level.end(), [&](int a, int b) {
+          return rates_[a][rank] < rates_[b][rank];
+        });
+        if (rates_[sender][rank] == 0) continue;
+        reached[rank] = true;
+        tree.push_back({sender, rank, false});
+        next.push_back(rank);
+      }
+      level = std::move(next);
+    }
+  }
+
+  Tree prune(Tree tree, const std::vector<int>& targets) const {
+    std::vector<bool> needed(ranks() + 1);
+    for (const int target : targets) needed[target + 1] = true;
+    Tree kept;
+    for (auto hop = tree.rbegin(); hop != tree.rend(); ++hop) {
+      if (!needed[hop->to + 1]) continue;
+      needed[hop->from + 1] = true;
+      kept.push_back(*hop);
+    }
+    return {kept.rbegin(), kept.rend()};
+  }
+
+  /// The first waiting rank that has a link to a reached one, from the sender with most rate to
+  /// spare, or the latest.
+  std::optional<Hop> next_link(const std::vector<int>& reached, const std::vector<int>& waiting,
+                               const std::vector<int>& children) const {
+    if (!linked_) return std::nullopt;
+    for (const int rank : waiting) {
+      std::optional<Hop> best;
+      double most = 0;
+      for (const int sender : reached) {
+        const double spare = rates_[sender][rank] / (1 + children[sender]);
+        if (spare == 0 || spare < most) continue;
+        most = spare;
+        best = Hop{sender, rank, false};
+      }
+      if (best) return best;
+    }
+    return std::nullopt;
+  }
+
+  Rates rates_;
+  std::vector<int> ring_;
+  std::vector<int> islands_;
+  bool fast_mesh_ = true;
+  bool linked_ = false;
+};
+
+}  // namespace dp::detail
