@@ -93,9 +93,9 @@ Traffic Exercise::traffic() const {
     return {whole - own, 0, own * kept, true};
   }
   if (!reduces(spec_.op)) return {whole * (ranks - 1), 0, whole * kept};
-  // The route decides how often partial results travel, and whether as float32.
-  return {ranks == 1 ? Amount(0) : Amount(whole, 2 * ranks * ranks * whole), host ? whole : 0,
-          Amount(0, ranks * whole)};
+  Traffic reduced = reduction_traffic(ranks, whole);
+  reduced.host = host ? whole : 0;
+  return reduced;
 }
 
 bool Exercise::possible() const {

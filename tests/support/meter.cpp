@@ -20,6 +20,10 @@ std::string outside(const char* what, std::uint64_t bytes, const Amount& amount)
 
 }  // namespace
 
+Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes) {
+  return {{(ranks - 1) * bytes, 2 * ranks * (ranks - 1) * bytes}, 0, {0, ranks * bytes}};
+}
+
 Meter::Meter(Rig& rig) : Meter(rig, rig.replicator()) {}
 
 Meter::Meter(Rig& rig, const Replicator& replicator)

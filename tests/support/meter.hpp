@@ -28,6 +28,10 @@ struct Traffic {
   std::uint64_t operations = 1;
 };
 
+/// For a reduction of `bytes` from each rank. Its route decides how often partial results travel,
+/// and whether as float32.
+Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes);
+
 /// CHECKs from a Replicator's reports which transports carried the bytes, and that no fallback
 /// fired. Each expect covers the time since the previous one, or since construction.
 class Meter {

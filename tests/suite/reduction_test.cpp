@@ -1,0 +1,167 @@
+#include <limits>
+
+#include "suite/common.hpp"
+
+namespace dp::test {
+namespace {
+
+constexpr std::array<Op, 3> reducing_ops{Op::reduce, Op::all_reduce, Op::reduce_scatter};
+constexpr std::array<Reduction, 5> all_reductions{
+    Reduction::sum, Reduction::mean, Reduction::product, Reduction::min, Reduction::max};
+constexpr std::array<DType, 10> reducible_dtypes{
+    DType::float16, DType::bfloat16, DType::float32, DType::float64, DType::int8,
+    DType::uint8,   DType::int32,    DType::uint32,  DType::int64,   DType::uint64};
+
+bool reduces_over_nccl(const Rig& rig) { return Routes(rig, rig.which().transports).nccl; }
+
+/// All-reduces these values, and checks the traffic and that every rank gets the same bytes.
+Bytes all_reduced(Rig& rig, DType dtype, const std::vector<Bytes>& values, Reduction reduction) {
+  const Shape shape{static_cast<std::int64_t>(values[0].size() / size_of(dtype))};
+  const std::vector<Buffer> inputs = rig.buffers(dtype, shape);
+  const std::vector<Buffer> outputs = rig.buffers(dtype, shape);
+  for (int rank = 0; rank < rig.size(); ++rank) inputs[rank].write(values[rank]);
+  Meter meter(rig);
+  rig.replicator().all_reduce(inputs, outputs, reduction);
+  meter.expect(reduction_traffic(rig.size(), values[0].size()));
+  Bytes result = outputs[0].read();
+  for (const Buffer& output : outputs) CHECK(output.differs_from(result) == "");
+  return result;
+}
+
+}  // namespace
+
+TEST_CASE("every reduction takes every dtype, in place and out of place", "[suite]") {
+  for_each_rig(
+      [](Rig& rig) {
+        // Real GPUs take each combination with one of the three operations; lists cover the rest.
+        int turn = 0;
+        for (const DType dtype : reducible_dtypes) {
+          for (const Reduction reduction : all_reductions) {
+            for (const bool in_place : {false, true}) {
+              ++turn;
+              for (const Op op : reducing_ops) {
+                if (!rig.machine() && op != reducing_ops.at(turn % 3)) continue;
+                check(rig, {op, {{dtype, {83}}}, turn, 0, {}, reduction, in_place});
+              }
+            }
+          }
+        }
+      },
+      Breadth::few);
+}
+
+TEST_CASE("one list may hold every dtype", "[suite]") {
+  std::vector<Form> forms;
+  for (const DType dtype : reducible_dtypes) forms.push_back({dtype, {17, 3}});
+  for_each_rig(
+      [&](Rig& rig) {
+        int turn = 0;
+        for (const Op op : reducing_ops) {
+          for (const Reduction reduction : all_reductions) {
+            ++turn;
+            check(rig, {op, forms, turn, 0, {}, reduction, turn % 2 == 0});
+          }
+        }
+      },
+      Breadth::few);
+}
+
+TEST_CASE("reductions take every size from nothing to many buckets", "[suite]") {
+  for_each_rig(
+      [](Rig& rig) {
+        for (const std::int64_t count : Shape{0, 1, bucket / 4 + 1, bucket + 77}) {
+          for (const Op op : reducing_ops) {
+            const std::uint64_t draw = rig.next_seed() * 2654435761U >> 8;
+            check(rig, {op,
+                        {{draw % 2 == 0 ? DType::float32 : DType::bfloat16, {count}}},
+                        static_cast<int>(draw % 61),
+                        0,
+                        {},
+                        all_reductions.at(draw % 5),
+                        draw % 7 < 3});
+          }
+        }
+      },
+      Breadth::seeds);
+}
+
+TEST_CASE("reductions coalesce lists of gradients", "[suite]") {
+  for_each_rig([](Rig& rig) {
+    for (const Op op : reducing_ops) {
+      for (const bool in_place : {false, true}) {
+        Spec spec{op, mixed_gradients(), 1, in_place ? 0 : -1, {}, Reduction::mean, in_place};
+        spec.from.skew = 1;
+        check(rig, spec);
+      }
+    }
+    check(rig, {Op::reduce, mixed_gradients(), Spec::host});
+    check(rig, {Op::all_reduce, {{DType::float32, {}}, {DType::float64, {}}}});
+  });
+}
+
+TEST_CASE("P2P and the host accumulate half types in float32", "[suite]") {
+  bool ran = false;
+  for_each_rig([&](Rig& rig) {
+    if (reduces_over_nccl(rig)) return;
+    ran = true;
+    for (const DType dtype : {DType::float16, DType::bfloat16}) {
+      // In the dtype itself, adding 1 to `large` changes nothing and the second sum overflows.
+      const double large = dtype == DType::float16 ? 2048 : 256;
+      std::vector<Bytes> ones;
+      for (int rank = 0; rank < rig.size(); ++rank) {
+        std::vector<double> numbers(bucket + 5, 1);
+        for (std::size_t i = rank; i < numbers.size(); i += rig.size()) numbers[i] = large;
+        ones.push_back(encode(dtype, numbers));
+      }
+      const Bytes sum = encode(dtype, std::vector<double>(bucket + 5, large + rig.size() - 1));
+      CHECK(difference(all_reduced(rig, dtype, ones, Reduction::sum), sum) == "");
+
+      const Bytes huge = encode(dtype, std::vector<double>(99, 60000));
+      const std::vector<Bytes> all_huge(rig.size(), huge);
+      CHECK(difference(all_reduced(rig, dtype, all_huge, Reduction::mean), huge) == "");
+    }
+  });
+  if (!ran) SKIP("NCCL carries every case.");
+}
+
+TEST_CASE("sums that round are the same on every rank and in every run", "[suite]") {
+  for_each_rig([](Rig& rig) {
+    for (const DType dtype : {DType::float32, DType::bfloat16}) {
+      const std::vector<Bytes> inputs =
+          rounding_inputs(dtype, bucket / 2 + 3, rig.size(), rig.next_seed());
+      const Bytes first = all_reduced(rig, dtype, inputs, Reduction::sum);
+      const bool wide = dtype == DType::bfloat16 && !reduces_over_nccl(rig);
+      CHECK(difference(first, reduce(inputs, dtype, Reduction::sum), dtype,
+                       wide ? 1 : rig.size()) == "");
+      // The simulator's schedule differs each time. NCCL promises no order.
+      for (int run = 0; run < 2 && !reduces_over_nccl(rig); ++run) {
+        CHECK(difference(all_reduced(rig, dtype, inputs, Reduction::sum), first) == "");
+      }
+    }
+  });
+}
+
+TEST_CASE("min and max pass over a NaN unless every rank has one", "[suite]") {
+  for_each_rig(
+      [](Rig& rig) {
+        constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+        for (const DType dtype :
+             {DType::float16, DType::bfloat16, DType::float32, DType::float64}) {
+          // Element i has a number on rank i alone, and the last element has none.
+          std::vector<Bytes> inputs;
+          std::vector<double> right(rig.size() + 1, nan);
+          for (int rank = 0; rank < rig.size(); ++rank) {
+            std::vector<double> numbers(right.size(), nan);
+            numbers[rank] = right[rank] = rank - 2;
+            inputs.push_back(encode(dtype, numbers));
+          }
+          for (const Reduction reduction : {Reduction::min, Reduction::max}) {
+            CHECK(difference(all_reduced(rig, dtype, inputs, reduction), encode(dtype, right),
+                             dtype, 0) == "");
+          }
+        }
+      },
+      Breadth::few);
+}
+
+}  // namespace dp::test

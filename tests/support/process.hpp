@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace dp::test {
+
+struct Outcome {
+  int status = 0;      ///< The exit status, or 128 plus the signal that ended the program.
+  std::string output;  ///< Standard output and standard error together.
+};
+
+/// Runs tests/programs/process_probe.cpp, which lies beside this program, to its end. Each of
+/// `settings` is NAME=value, and replaces this process's own.
+Outcome run_probe(const std::string& scenario, const std::vector<std::string>& settings = {});
+
+/// CHECKs that each of the probe's scenarios for process exit ends well on `rig`, "sim" or "gpu".
+void check_exits(const std::string& rig);
+
+}  // namespace dp::test
