@@ -57,6 +57,7 @@ struct Description {
   Topology topology;
   Speeds speeds;
   bool nvml = true;  ///< Without it, every link's kind reads as unknown.
+  /// The most that dp can pin; the caller's own pinned memory does not count.
   std::uint64_t pinned_limit = std::numeric_limits<std::uint64_t>::max();
   Nccl nccl;
   Quirks quirks;

@@ -15,7 +15,7 @@
 #include "dp/sim/statistics.hpp"
 #include "dp/stream.hpp"
 
-namespace dp::detail::sim {
+namespace dp::detail::simulation {
 struct World;
 }
 
@@ -57,7 +57,7 @@ class Machine {
   int gpu_count() const noexcept;
   DeviceList devices() const;
 
-  // The caller's memory. It is host memory, aligned to 256 bytes and full of junk; read and write
+  // The caller's memory. It is host memory, aligned to 256 bytes and not cleared; read and write
   // it directly while no queued work uses it. What is not freed goes with the machine.
 
   /// Memory::device on a GPU, Memory::pinned on the host.
@@ -117,7 +117,7 @@ class Machine {
   Duration now() const;
 
  private:
-  std::shared_ptr<detail::sim::World> world_;
+  std::shared_ptr<detail::simulation::World> world_;
   std::shared_ptr<detail::Driver> driver_;
 };
 

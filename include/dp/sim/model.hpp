@@ -43,7 +43,7 @@ class Model {
   std::vector<double> share(gsl::span<const Path* const> paths) const;
 
  private:
-  std::size_t add_resource(double rate);
+  std::size_t add_duplex(double rate);
   void add_switches(LinkKind level);
   void climb(Path& path, int gpu, int other, bool up) const;
 
@@ -52,11 +52,10 @@ class Model {
   std::vector<double> capacities_;
   /// By GPU: its port and then the uplinks above it. Each is two resources, up and then down.
   std::vector<std::vector<std::size_t>> ancestors_;
-  std::vector<int> sockets_;
-  std::size_t memory_ = 0;      // The first of one resource per GPU.
-  std::size_t fabric_ = 0;      // The first of two per GPU, out and in.
-  std::size_t sockets_at_ = 0;  // The first of two per socket, out and in.
-  std::size_t nvlinks_ = 0;     // The first of one per ordered pair.
+  std::vector<std::size_t> sockets_;  ///< By GPU: the link of its socket, out and then in.
+  std::size_t memory_ = 0;            // The first of one resource per GPU.
+  std::size_t fabric_ = 0;            // The first of two per GPU, out and in.
+  std::size_t nvlinks_ = 0;           // The first of one per ordered pair.
 };
 
 }  // namespace dp::sim

@@ -1,0 +1,126 @@
+#include "sim_driver.hpp"
+
+namespace dp::detail::simulation {
+namespace {
+
+/// One end of a copy, as it was when the copy was queued.
+struct CopyEnd {
+  CopyEnd(Heap& heap, const void* address)
+      : block(heap.find(address)), serial(block ? block->serial : 0) {}
+
+  Memory kind() const { return block ? block->kind : Memory::pageable; }
+  bool freed() const { return block && (!block->live || block->serial != serial); }
+
+  const Block* block;
+  std::uint64_t serial;
+};
+
+/// Why a copy cannot use this end; empty if it can.
+std::string flaw_of(const CopyEnd& end, Device named, const void* address, std::uint64_t bytes) {
+  if (address == nullptr) return "is null";
+  if (end.freed()) return "is freed memory";
+  if (end.block && !end.block->holds(address, bytes)) return "runs out of bounds";
+  const Device owner = end.block ? end.block->device : Device::host();
+  if (owner == named || end.kind() == Memory::managed) return {};
+  return "is on " + to_string(owner) + ", not on " + to_string(named);
+}
+
+void count_copy(sim::Statistics& statistics, const sim::Hop& hop, std::uint64_t bytes) {
+  if (hop.from == hop.to) {
+    if (!hop.from.is_host()) statistics.local_bytes += bytes;
+  } else if (hop.to.is_host()) {
+    statistics.to_host_bytes += bytes;
+  } else if (hop.from.is_host()) {
+    statistics.from_host_bytes += bytes;
+  } else if (hop.through_host) {
+    statistics.bounced_bytes += bytes;
+  } else {
+    statistics.peer_bytes += bytes;
+    statistics.link_bytes[hop.from.ordinal()][hop.to.ordinal()] += bytes;
+  }
+}
+
+struct QueuedCopy {
+  World* world;
+  const char* call;
+  sim::Hop hop;
+  void* to;
+  const void* from;
+  std::uint64_t bytes;
+  CopyEnd target;
+  CopyEnd source;
+  std::optional<sim::Corruption> corruption = std::nullopt;
+  std::vector<std::byte> staged = {};  ///< What a pageable source held during the call.
+
+  void stage() {
+    const auto* begin = static_cast<const std::byte*>(from);
+    if (world->description.move_bytes) staged.assign(begin, begin + bytes);
+    source.block = nullptr;
+  }
+
+  void operator()() const {
+    if (target.freed() || source.freed()) {
+      world->violate(call, "its memory was freed before it ran");
+      return world->wreck(only(hop.from) | only(hop.to), cuda_code::illegal_address);
+    }
+    count_copy(world->statistics, hop, bytes);
+    if (!world->description.move_bytes) return;
+    deliver(to, staged.empty() ? from : staged.data(), bytes, corruption, world->random);
+  }
+};
+
+}  // namespace
+
+Status SimDriver::copy(Queue queue, Device to_device, void* to, Device from_device,
+                       const void* from, std::uint64_t bytes) {
+  const bool between_gpus =
+      !to_device.is_host() && !from_device.is_host() && to_device != from_device;
+  const char* call = between_gpus ? "cudaMemcpyPeerAsync" : "cudaMemcpyAsync";
+  Lock lock(world_.mutex);
+  Lane* lane = nullptr;
+  Status status = admit(call, queue, Foreign::allowed, lane);
+  for (const Device end : {from_device, to_device}) {
+    if (status.ok() && end != queue.device) status = usable(call, end);
+  }
+  if (!status.ok() || bytes == 0) return status;
+
+  QueuedCopy work{&world_, call,  {from_device, to_device}, to,
+                  from,    bytes, {world_.heap, to},        {world_.heap, from}};
+  if (const std::string flaw = flaw_of(work.source, from_device, from, bytes); !flaw.empty()) {
+    return world_.refuse(call, cuda_code::invalid_value, "the source " + flaw);
+  }
+  if (const std::string flaw = flaw_of(work.target, to_device, to, bytes); !flaw.empty()) {
+    return world_.refuse(call, cuda_code::invalid_value, "the target " + flaw);
+  }
+
+  const int a = from_device.ordinal();
+  const int b = to_device.ordinal();
+  const bool covered = work.source.kind() == Memory::device && work.target.kind() == Memory::device;
+  const bool pageable_source = work.source.kind() == Memory::pageable;
+  auto job = std::make_shared<Job>();
+  world_.handles.join_legacy(*lane);
+  if (between_gpus && covered && world_.peers.open(a, b)) {
+    if (world_.faults.strike_link(FaultKind::peer_error, a, b, bytes)) {
+      return Status::cuda(cuda_code::map_failed, call);
+    }
+    work.corruption = world_.add_peer_flow(*job, a, b, bytes);
+  } else if (pageable_source || work.target.kind() == Memory::pageable) {
+    // CUDA may read a pageable source before the stream's earlier work or after it.
+    const bool early = world_.random.one_in(2);
+    if (pageable_source && early) work.stage();
+    if (status = block(lock, call, lane->tail()); !status.ok()) return status;
+    if (pageable_source && !early) work.stage();
+    auto way = std::make_shared<sim::Model::Path>(*world_.path(work.hop));
+    way->limit = std::min(way->limit, world_.description.speeds.pageable);
+    job->add_flow(std::move(way), bytes);
+  } else {
+    work.hop.through_host = between_gpus;
+    job->add_flow(world_.path(work.hop), bytes);
+  }
+  job->effect = std::move(work);
+  ++world_.statistics.copies;
+  world_.scheduler.push(*lane, {std::move(job), {}, only(from_device) | only(to_device)});
+  return status;
+}
+
+}  // namespace dp::detail::simulation

@@ -1,0 +1,77 @@
+#include <algorithm>
+
+#include "sim_driver.hpp"
+
+namespace dp::detail::simulation {
+
+void SimDriver::check_not_launching(const char* call) {
+  const std::vector<std::thread::id>& threads = world_.nccl_launchers;
+  if (std::find(threads.begin(), threads.end(), std::this_thread::get_id()) != threads.end()) {
+    world_.violate(call, "an NCCL group is partly issued, which can deadlock");
+  }
+}
+
+Status SimDriver::allocate(Device device, std::uint64_t bytes, void*& address) {
+  const bool host = device.is_host();
+  const char* call = host ? "cudaHostAlloc" : "cudaMalloc";
+  const Lock lock(world_.mutex);
+  address = nullptr;
+  ++world_.statistics.allocation_calls;
+  const Status no_room = Status::cuda(cuda_code::out_of_memory, call);
+  if (world_.chosen_to_fail(call)) return no_room;
+  const Status status = usable(call, device);
+  if (!status.ok() || bytes == 0) return status;
+  check_not_launching(call);
+  if (world_.faults.strike_gpus(host ? FaultKind::no_pinned : FaultKind::oom,
+                                host ? every_gpu : only(device), bytes)) {
+    return no_room;
+  }
+  const Block* block =
+      world_.heap.allocate(device, bytes, host ? Memory::pinned : Memory::device, false);
+  if (block == nullptr) return no_room;
+  address = block->data;
+  return status;
+}
+
+Status SimDriver::release(Device device, void* address, Duration patience) noexcept {
+  const char* call = device.is_host() ? "cudaFreeHost" : "cudaFree";
+  Lock lock(world_.mutex);
+  const bool fail = world_.chosen_to_fail(call);
+  if (const Status status = usable(call, device); !status.ok()) return status;
+  if (address != nullptr) {
+    Block* block = world_.heap.find(address);
+    if (!block || block->data != address || !block->live || block->doomed || block->callers ||
+        block->device != device) {
+      return world_.refuse(call, cuda_code::invalid_value,
+                           "the address is no live allocation of dp's on " + to_string(device));
+    }
+    check_not_launching(call);
+    block->doomed = true;
+    const Mark freed = world_.after_work(world_.free_waits_for(*block),
+                                         [&heap = world_.heap, block] { heap.free(*block); });
+    if (!world_.waiter.block(lock, freed, later(world_.scheduler.now(), patience))) {
+      return Status::cuda(cuda_code::not_ready, call);
+    }
+  }
+  return Status::cuda(fail ? cuda_code::invalid_value : 0, call);
+}
+
+Status SimDriver::locate(const void* address, Location& location) {
+  const char* call = "cudaPointerGetAttributes";
+  const Lock lock(world_.mutex);
+  if (world_.chosen_to_fail(call)) return Status::cuda(cuda_code::invalid_value, call);
+  location = {};
+  const Block* block = world_.heap.find(address);
+  if (block && block->live && block->kind != Memory::pageable && block->holds(address, 1)) {
+    location.kind = MemoryKind::device_only;
+    if (block->kind == Memory::device) location.kind = MemoryKind::device;
+    if (block->kind == Memory::managed) location.kind = MemoryKind::managed;
+    if (block->kind == Memory::pinned) location.kind = MemoryKind::pinned;
+    location.device = block->device;
+    location.begin = reinterpret_cast<std::uintptr_t>(block->data);
+    location.end = location.begin + block->bytes;
+  }
+  return world_.health(call, 0);
+}
+
+}  // namespace dp::detail::simulation

@@ -1,0 +1,76 @@
+#include "faults.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace dp::detail::simulation {
+
+GpuSet named_gpus(const Fault& fault) {
+  return (fault.a ? only(*fault.a) : 0) | (fault.b ? only(*fault.b) : 0);
+}
+
+void Faults::clear(std::optional<FaultKind> kind) {
+  const auto cleared = [kind](const Fault& fault) { return !kind || fault.kind == kind; };
+  faults_.erase(std::remove_if(faults_.begin(), faults_.end(), cleared), faults_.end());
+}
+
+template <class Covers>
+const Fault* Faults::strike(FaultKind kind, std::uint64_t bytes, Covers covers) {
+  const Fault* hit = nullptr;
+  for (Fault& fault : faults_) {
+    if (fault.kind != kind || fault.from_operation > statistics_.operations) continue;
+    if (bytes <= fault.above_bytes || (fault.a && !covers(fault))) continue;
+    if (fault.after_calls > 0) {
+      --fault.after_calls;
+    } else if (hit == nullptr) {
+      hit = &fault;
+      ++statistics_.fault_strikes;
+    }
+  }
+  return hit;
+}
+
+const Fault* Faults::strike_gpus(FaultKind kind, GpuSet gpus, std::uint64_t bytes) {
+  return strike(kind, bytes,
+                [gpus](const Fault& fault) { return (named_gpus(fault) & gpus) != 0; });
+}
+
+const Fault* Faults::strike_link(FaultKind kind, int from, int to, std::uint64_t bytes) {
+  return strike(kind, bytes, [from, to](const Fault& fault) {
+    if (fault.a == from && fault.b.value_or(to) == to) return true;
+    return !fault.one_way && fault.a == to && fault.b.value_or(from) == from;
+  });
+}
+
+const Fault* Faults::strike_group(FaultKind kind, GpuSet gpus, std::uint64_t bytes) {
+  return strike(kind, bytes,
+                [gpus](const Fault& fault) { return (named_gpus(fault) & ~gpus) == 0; });
+}
+
+const Fault* Faults::peek(FaultKind kind) const {
+  for (const Fault& fault : faults_) {
+    const bool active = fault.from_operation <= statistics_.operations && fault.after_calls == 0;
+    if (fault.kind == kind && active) return &fault;
+  }
+  return nullptr;
+}
+
+void deliver(void* to, const void* from, std::uint64_t bytes,
+             std::optional<sim::Corruption> corruption, Random& random) {
+  if (bytes == 0 || corruption == sim::Corruption::nothing_written) return;
+  auto* out = static_cast<std::byte*>(to);
+  if (corruption == sim::Corruption::zeros) {
+    std::memset(to, 0, bytes);
+  } else if (corruption == sim::Corruption::junk) {
+    const std::byte first = *static_cast<const std::byte*>(from);
+    random.fill(to, bytes);
+    if (*out == first) *out = ~first;  // Even one byte of junk must be wrong.
+  } else {
+    std::memmove(to, from, bytes);
+    if (!corruption) return;
+    const std::uint64_t bit = random.below(bytes * 8);
+    out[bit / 8] ^= std::byte{1} << (bit % 8);
+  }
+}
+
+}  // namespace dp::detail::simulation

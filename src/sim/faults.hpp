@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "dp/sim/fault.hpp"
+#include "dp/sim/statistics.hpp"
+#include "random.hpp"
+
+namespace dp::detail::simulation {
+
+using sim::Fault;
+using sim::FaultKind;
+
+/// One bit per GPU.
+using GpuSet = std::uint64_t;
+
+/// Empty for the host.
+constexpr GpuSet only(Device device) {
+  return device.is_host() ? 0 : GpuSet{1} << device.ordinal();
+}
+
+inline constexpr GpuSet every_gpu = std::numeric_limits<GpuSet>::max();
+
+/// The injected faults. Each `strike_` member stands for one call, and gives the fault that hits
+/// it, if any. The pointer is good until faults are added or cleared.
+class Faults {
+ public:
+  static constexpr std::uint64_t any_size = std::numeric_limits<std::uint64_t>::max();
+
+  explicit Faults(sim::Statistics& statistics) : statistics_(statistics) {}
+
+  void add(const Fault& fault) { faults_.push_back(fault); }
+  void clear(std::optional<FaultKind> kind);
+
+  /// A call that concerns any of `gpus`.
+  const Fault* strike_gpus(FaultKind kind, GpuSet gpus, std::uint64_t bytes = any_size);
+  const Fault* strike_link(FaultKind kind, int from, int to, std::uint64_t bytes = any_size);
+  /// A call on a communicator of `gpus`.
+  const Fault* strike_group(FaultKind kind, GpuSet gpus, std::uint64_t bytes = any_size);
+
+  /// An active fault of this kind, without counting a call.
+  const Fault* peek(FaultKind kind) const;
+
+ private:
+  template <class Covers>
+  const Fault* strike(FaultKind kind, std::uint64_t bytes, Covers covers);
+
+  sim::Statistics& statistics_;
+  std::vector<Fault> faults_;  // Each one's after_calls counts down.
+};
+
+/// The GPUs that a fault names.
+GpuSet named_gpus(const Fault& fault);
+
+/// Copies bytes, badly if there is a `corruption`.
+void deliver(void* to, const void* from, std::uint64_t bytes,
+             std::optional<sim::Corruption> corruption, Random& random);
+
+}  // namespace dp::detail::simulation

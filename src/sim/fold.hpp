@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <gsl/span>
+
+#include "dp/reduction.hpp"
+
+namespace dp::detail::simulation {
+
+struct Operand {
+  const void* data = nullptr;
+  bool wide = false;
+};
+
+/// A ReduceLaunch with any number of inputs.
+struct Fold {
+  DType dtype = DType::float32;
+  Reduction reduction = Reduction::sum;
+  int divisor = 1;
+  std::uint64_t elements = 0;
+  gsl::span<const Operand> inputs;
+  void* output = nullptr;
+  bool wide_output = false;
+};
+
+/// The bytes of one element in a buffer.
+constexpr std::uint64_t stored_size(DType dtype, bool wide) {
+  const bool half = dtype == DType::float16 || dtype == DType::bfloat16;
+  return wide && half ? sizeof(float) : size_of(dtype);
+}
+
+/// The dtype is a reducible one.
+void fold_on_host(const Fold& fold);
+
+}  // namespace dp::detail::simulation

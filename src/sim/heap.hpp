@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "dp/sim/machine.hpp"
+#include "random.hpp"
+
+namespace dp::detail::simulation {
+
+using sim::Memory;
+
+struct Block {
+  std::byte* data = nullptr;
+  std::uint64_t bytes = 0;
+  int size_class = 0;  ///< The storage is 2 to this power.
+  Memory kind = Memory::device;
+  Device device = Device::host();  ///< The owner, for memory that lives on one GPU.
+  bool callers = false;
+  bool live = false;
+  bool doomed = false;       ///< Its free is waiting behind queued work.
+  std::uint64_t serial = 0;  ///< Tells it from earlier allocations at this address.
+
+  /// For an address in its storage.
+  bool holds(const void* address, std::uint64_t length) const {
+    const auto offset = static_cast<std::uint64_t>(static_cast<const std::byte*>(address) - data);
+    return offset <= bytes && length <= bytes - offset;
+  }
+};
+
+/// All simulated memory. Storage stays until the machine goes, so that a freed address is still
+/// recognised, and the next allocation of a like size takes it.
+class Heap {
+ public:
+  Heap(const sim::Description& description, sim::Statistics& statistics);
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+  ~Heap();
+
+  /// Null if there is no room. `bytes` is not 0.
+  Block* allocate(Device device, std::uint64_t bytes, Memory kind, bool callers);
+  void free(Block& block);
+  /// The block, live or not, whose storage has this address.
+  Block* find(const void* address);
+
+ private:
+  static constexpr int largest_class = 42;
+
+  Block* fresh_block(int size_class);
+
+  const sim::Description& description_;
+  sim::Statistics& statistics_;
+  Random junk_;
+  std::map<std::uintptr_t, Block> blocks_;
+  std::array<std::vector<Block*>, largest_class + 1> freed_;
+  std::vector<std::uint64_t> used_;  // By GPU, the caller's memory included.
+  std::uint64_t serial_ = 0;
+};
+
+}  // namespace dp::detail::simulation

@@ -1,0 +1,210 @@
+#include "dp/sim/model.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "dp/error.hpp"
+
+namespace dp::sim {
+namespace {
+
+bool is_pcie(LinkKind kind) { return kind >= LinkKind::pix && kind <= LinkKind::sys; }
+bool is_nvlink(LinkKind kind) { return kind == LinkKind::nvlink || kind == LinkKind::nvswitch; }
+
+void check_description(const Description& description) {
+  const auto require = [](bool holds, const char* argument, const char* problem) {
+    if (!holds) throw InvalidArgument("dp::sim::Description", argument, problem);
+  };
+  const auto& [gpus, links] = description.topology;
+  require(!gpus.empty() && gpus.size() <= max_gpus, "topology.gpus", "must hold 1 to 64 GPUs");
+  require(links.size() == gpus.size(), "topology.links", "must have one row per GPU");
+  for (std::size_t a = 0; a < gpus.size(); ++a) {
+    require(gpus[a].device == static_cast<int>(a), "topology.gpus", "must be numbered from 0");
+    require(links[a].size() == gpus.size(), "topology.links", "must have one column per GPU");
+    for (std::size_t b = 0; b < a; ++b) {
+      const Link& link = links[a][b];
+      const Link& back = links[b][a];
+      require(
+          link.kind == back.kind && link.nvlinks == back.nvlinks && link.capable == back.capable,
+          "topology.links", "must be symmetric");
+      require(link.kind != LinkKind::self, "topology.links", "has `self` between two GPUs");
+      require(!is_nvlink(link.kind) || link.nvlinks > 0, "topology.links",
+              "has an NVLink connection whose `nvlinks` is not positive");
+    }
+  }
+  const Speeds& s = description.speeds;
+  for (const double rate : {s.pcie, s.host_bridge, s.socket, s.nvlink, s.memory, s.pageable}) {
+    require(std::isfinite(rate) && rate >= 1, "speeds", "has a rate below 1 byte per second");
+  }
+  require(std::min({s.pcie_latency, s.nvlink_latency, s.launch_latency}) >= Duration{}, "speeds",
+          "has a negative latency");
+  const int code = description.quirks.incapable_code;
+  require(code == 101 || code == 217, "quirks.incapable_code", "must be 101 or 217");
+}
+
+/// Groups GPUs that are at most `level` apart. An NVLink hides the PCIe level beneath it, so such
+/// a pair is never evidence against a group, and is evidence for one only if `assume_near`.
+std::vector<std::vector<int>> pcie_groups(const std::vector<std::vector<Link>>& links,
+                                          LinkKind level, bool assume_near) {
+  std::vector<std::vector<int>> groups;
+  for (int gpu = 0; gpu < static_cast<int>(links.size()); ++gpu) {
+    const auto fits = [&](const std::vector<int>& group) {
+      bool near = assume_near;
+      for (const int member : group) {
+        const LinkKind kind = links[gpu][member].kind;
+        if (!is_pcie(kind)) continue;
+        if (kind > level) return false;
+        near = true;
+      }
+      return near;
+    };
+    const auto found = std::find_if(groups.begin(), groups.end(), fits);
+    (found == groups.end() ? groups.emplace_back() : *found).push_back(gpu);
+  }
+  return groups;
+}
+
+}  // namespace
+
+Model::Model(const Description& description)
+    : speeds_(description.speeds), links_(description.topology.links) {
+  check_description(description);
+  const std::size_t gpus = links_.size();
+  for (std::size_t gpu = 0; gpu < gpus; ++gpu) ancestors_.push_back({add_duplex(speeds_.pcie)});
+  add_switches(LinkKind::pix);
+  add_switches(LinkKind::pxb);
+
+  sockets_.resize(gpus);
+  for (const std::vector<int>& group : pcie_groups(links_, LinkKind::node, true)) {
+    const std::size_t socket = add_duplex(speeds_.socket);
+    for (const int gpu : group) sockets_[gpu] = socket;
+  }
+
+  memory_ = capacities_.size();
+  capacities_.resize(memory_ + gpus, speeds_.memory / 2);  // A copied byte is read and written.
+  fabric_ = capacities_.size();
+  for (const std::vector<Link>& row : links_) {
+    int lanes = 0;
+    for (const Link& link : row) {
+      if (link.kind == LinkKind::nvswitch) lanes = std::max(lanes, link.nvlinks);
+    }
+    add_duplex(lanes * speeds_.nvlink);
+  }
+  nvlinks_ = capacities_.size();
+  for (const std::vector<Link>& row : links_) {
+    for (const Link& link : row) capacities_.push_back(link.nvlinks * speeds_.nvlink);
+  }
+}
+
+std::size_t Model::add_duplex(double rate) {
+  capacities_.insert(capacities_.end(), 2, rate);
+  return capacities_.size() - 2;
+}
+
+void Model::add_switches(LinkKind level) {
+  for (const std::vector<int>& group : pcie_groups(links_, level, false)) {
+    if (group.size() == 1) continue;
+    const std::size_t uplink = add_duplex(speeds_.pcie);
+    for (const int gpu : group) ancestors_[gpu].push_back(uplink);
+  }
+}
+
+void Model::climb(Path& path, int gpu, int other, bool up) const {
+  for (const std::size_t uplink : ancestors_[gpu]) {
+    if (other >= 0 && std::count(ancestors_[other].begin(), ancestors_[other].end(), uplink) != 0) {
+      return;
+    }
+    path.resources.push_back(uplink + (up ? 0 : 1));
+  }
+}
+
+Model::Path Model::path(const Hop& hop) const {
+  for (const Device end : {hop.from, hop.to}) {
+    if (!end.is_host() && static_cast<std::size_t>(end.ordinal()) >= links_.size()) {
+      throw InvalidArgument("dp::sim::Model", "hop",
+                            "names " + to_string(end) + ", which the machine does not have");
+    }
+  }
+  const int from = hop.from.ordinal();
+  const int to = hop.to.ordinal();
+  Path way{{}, std::numeric_limits<double>::max(), speeds_.pcie_latency};
+  if (from == to) {
+    way.latency = speeds_.launch_latency;
+    if (from < 0) way.limit = speeds_.pageable;
+    if (from >= 0) way.resources = {memory_ + from};
+  } else if (from < 0 || to < 0) {
+    climb(way, std::max(from, to), -1, to < 0);
+  } else if (const Link& link = links_[from][to]; hop.through_host || !link.capable) {
+    climb(way, from, -1, true);
+    climb(way, to, -1, false);
+    way.latency *= 2;
+  } else if (is_nvlink(link.kind)) {
+    way.resources = {nvlinks_ + from * links_.size() + to};
+    if (link.kind == LinkKind::nvswitch) {
+      way.resources.push_back(fabric_ + std::size_t{2} * from);
+      way.resources.push_back(fabric_ + std::size_t{2} * to + 1);
+    }
+    way.latency = speeds_.nvlink_latency;
+  } else {
+    climb(way, from, to, true);
+    climb(way, to, from, false);
+    if (link.kind >= LinkKind::phb) way.limit = speeds_.host_bridge;
+    if (link.kind == LinkKind::sys) {
+      way.resources.push_back(sockets_[from]);
+      way.resources.push_back(sockets_[to] + 1);
+    }
+  }
+  for (const std::size_t used : way.resources) way.limit = std::min(way.limit, capacities_[used]);
+  return way;
+}
+
+std::vector<double> Model::share(gsl::span<const Path* const> paths) const {
+  std::vector<double> left = capacities_;
+  std::vector<int> users(left.size());
+  for (const Path* way : paths) {
+    for (const std::size_t used : way->resources) ++users[used];
+  }
+  // Each round settles the transfers with the tightest bound, which frees the rest to take more.
+  std::vector<double> settled(paths.size());
+  std::vector<double> bounds(paths.size());
+  for (std::size_t open = paths.size(); open > 0;) {
+    double level = std::numeric_limits<double>::max();
+    for (std::size_t i = 0; i < paths.size(); ++i) {
+      if (settled[i] > 0) continue;
+      bounds[i] = paths[i]->limit;
+      for (const std::size_t used : paths[i]->resources) {
+        bounds[i] = std::min(bounds[i], left[used] / users[used]);
+      }
+      level = std::min(level, bounds[i]);
+    }
+    for (std::size_t i = 0; i < paths.size(); ++i) {
+      if (settled[i] > 0 || bounds[i] > level * (1 + 1e-9)) continue;
+      settled[i] = std::max(level, std::numeric_limits<double>::min());
+      --open;
+      for (const std::size_t used : paths[i]->resources) {
+        left[used] = std::max(0.0, left[used] - level);
+        --users[used];
+      }
+    }
+  }
+  return settled;
+}
+
+std::vector<double> Model::rates(const std::vector<Hop>& hops) const {
+  std::vector<Path> paths(hops.size());
+  std::vector<const Path*> pointers(hops.size());
+  for (std::size_t i = 0; i < hops.size(); ++i) {
+    paths[i] = path(hops[i]);
+    pointers[i] = &paths[i];
+  }
+  return share(pointers);
+}
+
+Duration Model::time(const Hop& hop, std::uint64_t bytes) const {
+  const Path way = path(hop);
+  const std::chrono::duration<double> seconds(static_cast<double>(bytes) / way.limit);
+  return way.latency + std::chrono::ceil<Duration>(seconds);
+}
+
+}  // namespace dp::sim

@@ -1,0 +1,165 @@
+#include <algorithm>
+
+#include "sim_communicators.hpp"
+
+namespace dp::detail::simulation {
+
+Status SimCommunicators::gather_lanes(gsl::span<const NcclOperation> operations, Launch& launch) {
+  const auto ranks = static_cast<int>(gpus_.size());
+  for (const NcclOperation& each : operations) {
+    const int peer = each.call.kind == NcclCall::Kind::all_reduce ? 0 : each.call.peer;
+    if (std::min(each.rank, peer) < 0 || std::max(each.rank, peer) >= ranks ||
+        !is_reducible(each.call.dtype)) {
+      return misuse(nccl_code::invalid_argument, nccl_group_call, "no such rank, peer or dtype");
+    }
+    Lane* lane = world_.handles.lane(gpus_[each.rank], each.stream);
+    if (lane == nullptr || lane->gpu != gpus_[each.rank] || lane->capturing) {
+      return misuse(nccl_code::cuda_error, nccl_group_call,
+                    "a stream is unknown, capturing or another device's");
+    }
+    const auto seen = std::find_if(launch.lanes.begin(), launch.lanes.end(),
+                                   [lane](const auto& known) { return known.first == lane; });
+    if (seen == launch.lanes.end()) {
+      launch.lanes.emplace_back(lane, each.rank);
+    } else if (seen->second != each.rank && !launch.hangs) {
+      world_.violate(nccl_group_call, "two ranks share a stream, which deadlocks");
+      launch.hangs = true;
+    }
+  }
+  return Status::nccl(0, nccl_group_call);
+}
+
+Status SimCommunicators::launch(gsl::span<const NcclOperation> operations) {
+  const char* call = nccl_group_call;
+  const Lock lock(world_.mutex);
+  if (world_.chosen_to_fail(call)) return Status::nccl(nccl_code::cuda_error, call);
+  if (aborted_) return misuse(nccl_code::invalid_argument, call, "used after its abort");
+  if (!initialised_ || launch_) {
+    return misuse(nccl_code::invalid_argument, call, "used while in progress");
+  }
+  if (!state_.ok()) return misuse(state_.code, call, "used after it failed");
+  if (const Status health = world_.health(call, gpu_set_); !health.ok()) {
+    return fail(nccl_code::cuda_error, call, "Cuda failure " + std::to_string(health.code));
+  }
+
+  Launch next;
+  if (const Status status = gather_lanes(operations, next); !status.ok()) return status;
+  if (next.lanes.empty()) return Status::nccl(0, call);
+  next.group = std::make_shared<Group>(gpus_, operations);
+  if (!next.group->mismatch.empty()) {
+    world_.violate(call, next.group->mismatch);
+    next.hangs = true;
+  }
+
+  std::uint64_t largest = 1;
+  for (const Exchange& each : next.group->exchanges) largest = std::max(largest, each.bytes());
+  Faults& faults = world_.faults;
+  if (faults.strike_group(FaultKind::nccl_op, gpu_set_, largest)) {
+    return fail(nccl_code::cuda_error, call, "Cuda failure 'invalid device function' (simulated)");
+  }
+  if (faults.strike_group(FaultKind::nccl_hang, gpu_set_, largest)) next.hangs = true;
+  if (faults.strike_group(FaultKind::nccl_async, gpu_set_, largest)) {
+    next.hangs = fails_after_enqueue_ = true;
+  }
+
+  ++world_.statistics.nccl_groups;
+  for (const auto& [lane, rank] : next.lanes) ++lane->nccl_launches;
+  next.thread = std::this_thread::get_id();
+  world_.nccl_launchers.push_back(next.thread);
+  launch_ = std::move(next);
+  pending_polls_ = world_.random.below(3);
+  return Status::nccl(nccl_code::in_progress, call);
+}
+
+SimCommunicators::Launch SimCommunicators::take_launch() {
+  Launch launch = std::move(launch_.value());
+  launch_.reset();
+  for (const auto& [lane, rank] : launch.lanes) --lane->nccl_launches;
+  std::vector<std::thread::id>& threads = world_.nccl_launchers;
+  threads.erase(std::find(threads.begin(), threads.end(), launch.thread));
+  return launch;
+}
+
+bool SimCommunicators::direct(int from_rank, int to_rank) const {
+  return !world_.description.nccl.p2p_disabled &&
+         world_.peers.capable(gpus_[from_rank], gpus_[to_rank]);
+}
+
+bool SimCommunicators::open_links(const Group& group) {
+  const auto reach = [this](int from, int to) {
+    const int code = world_.peers.enable(gpus_[from], gpus_[to], Asker::nccl);
+    if (code == 0 || code == cuda_code::peer_already_enabled) return true;
+    (void)fail(
+        code == cuda_code::too_many_peers ? nccl_code::internal_error : nccl_code::cuda_error,
+        nccl_group_call,
+        "failed to peer with device " + std::to_string(gpus_[to]) + ": " + std::to_string(code));
+    return false;
+  };
+  const auto join = [&](int a, int b) { return !direct(a, b) || (reach(a, b) && reach(b, a)); };
+  const auto ranks = static_cast<int>(gpus_.size());
+  for (const Exchange& exchange : group.exchanges) {
+    if (!exchange.collective() && !join(exchange.edges[0].from, exchange.edges[0].to)) return false;
+    for (int rank = 0; exchange.collective() && rank < ranks; ++rank) {
+      if (!join(rank, (rank + 1) % ranks)) return false;
+    }
+  }
+  return true;
+}
+
+void SimCommunicators::route(Exchange& exchange, Job& job) {
+  std::vector<bool> on_link(gpus_.size());
+  for (const Exchange::Edge& edge : exchange.edges) {
+    const int from = gpus_[edge.from];
+    const int to = gpus_[edge.to];
+    if (!direct(edge.from, edge.to)) {
+      job.add_flow(world_.path({from, to, true}), edge.bytes);
+      continue;
+    }
+    on_link[edge.from] = on_link[edge.to] = true;
+    const auto corruption = world_.add_peer_flow(job, from, to, edge.bytes);
+    if (corruption) exchange.outputs[edge.output].corruption = corruption;
+  }
+  // Within one process NCCL may let a neighbour reach straight into a rank's buffer.
+  const auto check = [&](int rank, const void* data) {
+    const Block* block = on_link[rank] ? world_.heap.find(data) : nullptr;
+    if (block && (block->kind == Memory::pool || block->kind == Memory::vmm)) {
+      world_.violate(nccl_group_call, "peer access does not cover pool or VMM memory");
+    }
+  };
+  for (const Exchange::Input& input : exchange.inputs) check(input.rank, input.data);
+  for (const Exchange::Output& output : exchange.outputs) check(output.rank, output.data);
+}
+
+void SimCommunicators::corrupt(Group& group) {
+  for (Exchange& exchange : group.exchanges) {
+    if (exchange.outputs.empty()) continue;
+    const Fault* fault =
+        world_.faults.strike_group(FaultKind::nccl_corrupt, gpu_set_, exchange.bytes());
+    if (fault == nullptr) continue;
+    for (Exchange::Output& output : exchange.outputs) {
+      const bool victim =
+          fault->a ? fault->a == gpus_[output.rank] : &output == &exchange.outputs.back();
+      if (victim) output.corruption = fault->corruption;
+    }
+  }
+}
+
+void SimCommunicators::enqueue(const Launch& launch) {
+  auto job = std::make_shared<Job>();
+  job->blockers = static_cast<int>(launch.lanes.size()) + (launch.hangs ? 1 : 0);
+  for (Exchange& exchange : launch.group->exchanges) route(exchange, *job);
+  corrupt(*launch.group);
+  job->latency += world_.description.speeds.launch_latency;
+  job->effect = [&world = world_, group = launch.group] { group->run(world); };
+  job->remains = [&world = world_, group = launch.group](int rank) { group->abandon(world, rank); };
+
+  const auto finished = [](const std::weak_ptr<Job>& each) { return each.expired(); };
+  jobs_.erase(std::remove_if(jobs_.begin(), jobs_.end(), finished), jobs_.end());
+  jobs_.push_back(job);
+  for (const auto& [lane, rank] : launch.lanes) {
+    world_.handles.join_legacy(*lane);
+    world_.scheduler.push(*lane, {job, {}, only(lane->gpu), rank});
+  }
+}
+
+}  // namespace dp::detail::simulation

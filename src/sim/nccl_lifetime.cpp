@@ -1,0 +1,157 @@
+#include <bitset>
+
+#include "gauge.hpp"
+#include "sim_communicators.hpp"
+#include "sim_driver.hpp"
+
+namespace dp::detail::simulation {
+namespace {
+
+constexpr const char* init_call = "ncclCommInitRankConfig";
+constexpr const char* poll_call = "ncclCommGetAsyncError";
+constexpr const char* abort_call = "ncclCommAbort";
+constexpr int first_non_blocking_version = 21400;
+
+}  // namespace
+
+NcclLibrary SimDriver::load_nccl(const std::string& path) {
+  const Lock lock(world_.mutex);
+  const sim::Nccl& nccl = world_.description.nccl;
+  NcclLibrary library;
+  const std::string file = path.empty() ? "libnccl.so.2" : path;
+  if (world_.chosen_to_fail("dlopen") ||
+      world_.faults.strike_gpus(FaultKind::nccl_missing, every_gpu)) {
+    library.problem = file + ": cannot open shared object file: No such file or directory";
+    return library;
+  }
+  library = {"", file, nccl.version, nccl.shares_gpus, nccl.p2p_disabled};
+  if (nccl.version < first_non_blocking_version) {
+    library.problem = "it is older than 2.14, the first with non-blocking communicators";
+  } else {
+    world_.nccl_loaded = true;
+  }
+  return library;
+}
+
+Status SimDriver::connect(gsl::span<const Device> ranks,
+                          std::unique_ptr<Communicators>& communicators) {
+  auto made = std::make_unique<SimCommunicators>(owner_);
+  SimCommunicators& fresh = *made;
+  communicators = std::move(made);
+  const Lock lock(world_.mutex);
+  if (world_.chosen_to_fail(init_call)) return Status::nccl(nccl_code::system_error, init_call);
+  if (!world_.nccl_loaded || ranks.empty()) {
+    world_.violate(init_call, "NCCL is not loaded, or there are no ranks");
+    return Status::nccl(nccl_code::invalid_usage, init_call);
+  }
+  for (const Device device : ranks) {
+    if (device.is_host())
+      return world_.refuse(init_call, cuda_code::invalid_device, "the host is no GPU");
+    if (const Status status = usable(init_call, device); !status.ok()) return status;
+  }
+  return fresh.start(ranks);
+}
+
+Status SimCommunicators::fail(int code, const char* call, std::string message) {
+  message_ = std::move(message);
+  return state_ = Status::nccl(code, call);
+}
+
+Status SimCommunicators::misuse(int code, const char* call, const std::string& problem) {
+  world_.violate(call, problem);
+  return fail(code, call, problem);
+}
+
+Status SimCommunicators::start(gsl::span<const Device> ranks) {
+  for (const Device device : ranks) {
+    gpus_.push_back(device.ordinal());
+    gpu_set_ |= only(device);
+  }
+  take(world_.statistics.communicators, gpus_.size());
+  pending_polls_ = 1 + world_.random.below(3);
+  if (std::bitset<64>(gpu_set_).count() < gpus_.size() && !world_.description.nccl.shares_gpus) {
+    (void)fail(nccl_code::invalid_usage, init_call, "Duplicate GPU detected");
+  } else if (world_.faults.strike_group(FaultKind::nccl_init, gpu_set_)) {
+    const Status failure = fail(nccl_code::system_error, init_call,
+                                "Error while creating shared memory segment (simulated)");
+    // A real init fails in the call or in its background thread.
+    if (world_.random.one_in(2)) {
+      pending_polls_ = 0;
+      return failure;
+    }
+  } else if (world_.faults.strike_group(FaultKind::nccl_init_hang, gpu_set_)) {
+    init_hangs_ = true;
+  }
+  return Status::nccl(nccl_code::in_progress, init_call);
+}
+
+Status SimCommunicators::poll() {
+  const Lock lock(world_.mutex);
+  if (world_.chosen_to_fail(poll_call)) return Status::nccl(nccl_code::system_error, poll_call);
+  if (aborted_) return misuse(nccl_code::invalid_argument, poll_call, "used after its abort");
+  if (gpus_.empty()) return Status::nccl(nccl_code::invalid_argument, poll_call);
+  if (init_hangs_) return Status::nccl(nccl_code::in_progress, poll_call);
+  if (pending_polls_ > 0) {
+    --pending_polls_;
+    world_.waiter.stir();
+    return Status::nccl(nccl_code::in_progress, poll_call);
+  }
+  if (launch_) {
+    const Launch launch = take_launch();
+    if (state_.ok() && open_links(*launch.group)) enqueue(launch);
+  } else if (fails_after_enqueue_) {
+    return fail(nccl_code::system_error, poll_call, "The proxy thread failed (simulated)");
+  }
+  initialised_ = initialised_ || state_.ok();
+  return state_;
+}
+
+std::string SimCommunicators::last_message() {
+  const Lock lock(world_.mutex);
+  return message_;
+}
+
+void SimCommunicators::begin_abort() noexcept {
+  const Lock lock(world_.mutex);
+  if (aborted_) return;
+  if (launch_) {
+    // The background thread may have got as far as enqueuing.
+    const Launch launch = take_launch();
+    if (state_.ok() && world_.random.one_in(2)) enqueue(launch);
+  }
+  for (const std::weak_ptr<Job>& each : jobs_) {
+    if (const JobPtr job = each.lock()) world_.scheduler.cancel(job);
+  }
+  pending_polls_ = world_.random.below(3);
+  // An abort frees memory, which waits for everything on its GPUs.
+  aborted_ = world_.after_work(initialised_ ? gpu_set_ : 0,
+                               [&gauge = world_.statistics.communicators, ranks = gpus_.size()] {
+                                 give_back(gauge, ranks);
+                               });
+}
+
+Status SimCommunicators::poll_abort() noexcept {
+  Lock lock(world_.mutex);
+  const bool fails = world_.chosen_to_fail(abort_call);
+  if (!aborted_) return misuse(nccl_code::invalid_usage, abort_call, "no abort has begun");
+  const Mark end = *aborted_;
+  if (fails) {
+    pending_polls_ = 0;
+    while (!end.reached() && world_.scheduler.run_one()) {
+    }
+    return Status::nccl(nccl_code::system_error, abort_call);
+  }
+  if (pending_polls_ > 0) {
+    --pending_polls_;
+    world_.waiter.stir();
+  } else if (end.reached()) {
+    return Status::nccl(0, abort_call);
+  } else if (!world_.health(abort_call, gpu_set_).ok()) {
+    return Status::nccl(nccl_code::cuda_error, abort_call);
+  } else {
+    world_.waiter.glance(lock);
+  }
+  return Status::nccl(nccl_code::in_progress, abort_call);
+}
+
+}  // namespace dp::detail::simulation

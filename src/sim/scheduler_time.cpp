@@ -1,0 +1,129 @@
+#include <algorithm>
+#include <cmath>
+
+#include "scheduler.hpp"
+
+namespace dp::detail::simulation {
+namespace {
+
+/// In the random schedule a longer job does not take the clock with it, so that it can miss a
+/// deadline and leaves other work running.
+constexpr Duration longest_stride = std::chrono::milliseconds(100);
+
+Duration from_seconds(double seconds) {
+  return Duration(static_cast<Duration::rep>(std::ceil(std::min(seconds, 1e8) * 1e9)));
+}
+
+Duration time_alone(const Job& job) {
+  double seconds = 0;
+  for (const Flow& flow : job.flows) seconds = std::max(seconds, flow.bytes / flow.path->limit);
+  return later(job.latency, from_seconds(seconds));
+}
+
+}  // namespace
+
+void Scheduler::start(const JobPtr& job) {
+  if (!timed_) {
+    job->latency = time_alone(*job);
+    job->flows.clear();
+  }
+  if (timed_ || job->sleeps || job->latency > longest_stride) {
+    timers_.emplace(later(now(), job->latency), job);
+    job->latency = {};
+  } else {
+    ready_.push_back(job);
+  }
+}
+
+JobPtr Scheduler::pick() {
+  // Mostly by priority, which starves some lanes for long stretches. A uniform choice would keep
+  // lanes nearly in step, and so hide most missing waits. The caller's lanes starve most often.
+  const auto rank = [](const JobPtr& job) {
+    const Lane& lane = *job->arrived.front();
+    return lane.callers ? lane.priority / 4 : lane.priority;
+  };
+  auto chosen = ready_.begin();
+  if (!timed_ && random_.one_in(16)) {
+    chosen += static_cast<std::ptrdiff_t>(random_.below(ready_.size()));
+  } else if (!timed_) {
+    chosen = std::max_element(ready_.begin(), ready_.end(),
+                              [&](const JobPtr& a, const JobPtr& b) { return rank(a) < rank(b); });
+  }
+  std::iter_swap(chosen, ready_.end() - 1);
+  JobPtr job = std::move(ready_.back());
+  ready_.pop_back();
+  if (random_.one_in(8)) job->arrived.front()->priority = random_.next();
+  return job;
+}
+
+void Scheduler::expire_timers() {
+  while (!timers_.empty() && timers_.begin()->first <= now()) {
+    JobPtr job = std::move(timers_.begin()->second);
+    timers_.erase(timers_.begin());
+    if (job->flows.empty()) {
+      ready_.push_back(std::move(job));
+    } else {
+      job->started = true;
+      streaming_.push_back(std::move(job));
+      rates_.clear();
+    }
+  }
+}
+
+bool Scheduler::run_one() {
+  expire_timers();
+  if (ready_.empty()) return false;
+  const JobPtr job = pick();
+  statistics_.time = later(now(), job->latency);
+  complete(job);
+  return true;
+}
+
+Duration Scheduler::next_flow_end() {
+  if (streaming_.empty()) return never;
+  if (rates_.empty()) {
+    std::vector<const sim::Model::Path*> paths;
+    for (const JobPtr& job : streaming_) {
+      for (const Flow& flow : job->flows) paths.push_back(flow.path.get());
+    }
+    rates_ = model_.share(paths);
+  }
+  double seconds = HUGE_VAL;
+  auto rate = rates_.begin();
+  for (const JobPtr& job : streaming_) {
+    for (const Flow& flow : job->flows) seconds = std::min(seconds, flow.bytes / *rate++);
+  }
+  return later(now(), from_seconds(seconds));
+}
+
+void Scheduler::advance_flows(Duration span) {
+  const double seconds = std::chrono::duration<double>(span).count();
+  const auto spent = [](const Flow& flow) { return flow.bytes < 1e-3; };
+  bool changed = false;
+  auto rate = rates_.begin();
+  for (const JobPtr& job : streaming_) {
+    for (Flow& flow : job->flows) flow.bytes -= *rate++ * seconds;
+    const auto end = std::remove_if(job->flows.begin(), job->flows.end(), spent);
+    changed = changed || end != job->flows.end();
+    job->flows.erase(end, job->flows.end());
+    if (job->flows.empty()) ready_.push_back(job);
+  }
+  if (!changed) return;
+  const auto over = [](const JobPtr& job) { return job->flows.empty(); };
+  streaming_.erase(std::remove_if(streaming_.begin(), streaming_.end(), over), streaming_.end());
+  rates_.clear();
+}
+
+void Scheduler::pass(Duration limit) {
+  Duration until = std::min(limit, next_flow_end());
+  if (!timers_.empty()) until = std::min(until, timers_.begin()->first);
+  until = std::max(until, now());
+  advance_flows(until - now());
+  statistics_.time = until;
+  expire_timers();
+  // All that ends at one moment ends together, before the host can look.
+  while (timed_ && run_one()) {
+  }
+}
+
+}  // namespace dp::detail::simulation

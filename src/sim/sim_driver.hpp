@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+
+#include "dp/detail/driver/driver.hpp"
+#include "world.hpp"
+
+namespace dp::detail::simulation {
+
+class SimDriver final : public Driver {
+ public:
+  explicit SimDriver(std::shared_ptr<World> world) : owner_(std::move(world)), world_(*owner_) {}
+
+  Environment environment() override;
+  std::string describe(Status status) override;
+  Status count_devices(int& count) override;
+  Status open(Device device) override;
+  Status detect(gsl::span<const Device> devices, Topology& topology) override;
+  Status enable_peer(Device from, Device to) override;
+  Status disable_peer(Device from, Device to) override;
+
+  Status allocate(Device device, std::uint64_t bytes, void*& address) override;
+  Status release(Device device, void* address, Duration patience) noexcept override;
+  Status locate(const void* address, Location& location) override;
+
+  Status create_stream(Device device, Stream& stream) override;
+  void destroy_stream(Queue queue) noexcept override;
+  Status inspect_stream(Queue queue, bool& capturing) override;
+  Status query_stream(Queue queue) override;
+  Status create_event(Device device, Event& event) override;
+  void destroy_event(Device device, Event event) noexcept override;
+  Status record(Queue queue, Event event) override;
+  Status wait(Queue queue, Event event) override;
+  Status query_event(Device device, Event event) override;
+
+  Status copy(Queue queue, Device to_device, void* to, Device from_device, const void* from,
+              std::uint64_t bytes) override;
+  TableEntry encode_moves(gsl::span<const Move> moves, std::vector<std::byte>& table) override;
+  TableEntry encode_ranges(gsl::span<const Range> ranges, std::vector<std::byte>& table) override;
+  Status move(Queue queue, const void* table, const TableEntry& entry, void* scratch) override;
+  Status checksum(Queue queue, const void* table, const TableEntry& entry, void* scratch,
+                  std::uint64_t* sum) override;
+  Status reduce(Queue queue, const ReduceLaunch& launch) override;
+
+  NcclLibrary load_nccl(const std::string& path) override;
+  Status connect(gsl::span<const Device> ranks,
+                 std::unique_ptr<Communicators>& communicators) override;
+
+  Duration now() noexcept override;
+  void pause(Duration since, Duration deadline) noexcept override;
+  void enter(Phase phase, const char* name) noexcept override;
+  void leave() noexcept override;
+
+ private:
+  /// Whether a call works on a stream of another GPU than the one that it names.
+  enum class Foreign : std::uint8_t { allowed, refused };
+
+  // All of these need the lock.
+  /// Whether the device is the host, or a GPU that is open and healthy.
+  Status usable(const char* call, Device device);
+  /// The start of a fallible call on a GPU. `failure` is its code if fail_call() chose it.
+  Status admit(const char* call, Device gpu, int failure = cuda_code::invalid_value);
+  /// The same for a call on a stream; sets `lane` on success.
+  Status admit(const char* call, Queue queue, Foreign foreign, Lane*& lane);
+  Status admit_peer_change(Lock& lock, const char* call, Device from, Device to);
+  /// Blocks as a call without a deadline does; a violation if it would never return.
+  Status block(Lock& lock, const char* call, Mark mark);
+  void check_not_launching(const char* call);
+  /// Queues a kernel that reads and writes `traffic` bytes in all. `body` is given its GPU.
+  Status launch_kernel(const char* call, Queue queue, std::uint64_t traffic,
+                       std::function<void(int)> body);
+
+  std::shared_ptr<World> owner_;
+  World& world_;
+};
+
+}  // namespace dp::detail::simulation

@@ -1,0 +1,81 @@
+#include "waiter.hpp"
+
+#include <algorithm>
+
+namespace dp::detail::simulation {
+namespace {
+
+constexpr Duration shortest_pause = std::chrono::microseconds(1);
+constexpr Duration real_nap = std::chrono::microseconds(100);
+/// How long, in real time, another thread in the middle of a call may be silent before the clock
+/// leaps past that thread's deadlines.
+constexpr Duration thread_grace = std::chrono::milliseconds(250);
+/// How long a call with no deadline waits for a held stream.
+constexpr Duration hold_grace = std::chrono::seconds(10);
+
+}  // namespace
+
+void Waiter::leave() {
+  const auto found = depths_.find(std::this_thread::get_id());
+  if (found != depths_.end() && --found->second == 0) depths_.erase(found);
+}
+
+void Waiter::glance(Lock& lock) {
+  if (random_.one_in(4) && scheduler_.run_one()) return;
+  // A loop that queries and never pauses must still see time pass.
+  if (++glances_ > 4096) pause(lock, Duration{}, never);
+}
+
+void Waiter::pause(Lock& lock, Duration since, Duration deadline) {
+  glances_ = 0;
+  if (!scheduler_.run_one()) return idle(lock, since, deadline);
+  while (!random_.one_in(2) && scheduler_.run_one()) {
+  }
+}
+
+bool Waiter::block(Lock& lock, Mark mark, Duration deadline) {
+  const Duration since = scheduler_.now();
+  while (!mark.reached()) {
+    if (scheduler_.now() >= deadline) return false;
+    if (scheduler_.run_one()) continue;
+    if (deadline == never && !scheduler_.has_future()) {
+      if (holds_ == 0 || scheduler_.now() - since > hold_grace) return false;
+    }
+    idle(lock, since, deadline);
+  }
+  return true;
+}
+
+bool Waiter::others_may_act() {
+  if (holds_ > 0) return true;
+  if (depths_.size() == depths_.count(std::this_thread::get_id())) return false;
+  return RealClock::now() - idle_since_ < thread_grace;
+}
+
+void Waiter::idle(Lock& lock, Duration since, Duration deadline) {
+  if (seen_progress_ != scheduler_.progress()) stir();
+  seen_progress_ = scheduler_.progress();
+  if (idle_pauses_ == 0) idle_since_ = RealClock::now();
+  idle_pauses_ = std::min(idle_pauses_ + 1, 18);
+
+  Duration step{};
+  if (others_may_act()) {
+    const RealClock::time_point asleep = RealClock::now();
+    lock.unlock();
+    std::this_thread::sleep_for(real_nap);
+    lock.lock();
+    // Several sleepers must not count the same real time twice.
+    const RealClock::time_point awake = RealClock::now();
+    step = awake - std::max(asleep, last_wake_);
+    last_wake_ = awake;
+    if (scheduler_.run_one()) return;
+  } else {
+    // Steps grow fourfold while nothing happens, and start small again for each new wait.
+    const Duration waited = std::clamp(scheduler_.now() - since, shortest_pause, never / 8);
+    step = std::min(shortest_pause * (std::int64_t{1} << (2 * (idle_pauses_ - 1))), 4 * waited);
+  }
+  const Duration now = scheduler_.now();
+  scheduler_.pass(std::min(later(now, step), std::max(deadline, later(now, shortest_pause))));
+}
+
+}  // namespace dp::detail::simulation

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "dp/sim/model.hpp"
+#include "faults.hpp"
+
+namespace dp::detail::simulation {
+
+struct Lane;
+
+/// A point in a lane's work, which is what an event holds.
+struct Mark {
+  Lane* lane = nullptr;
+  std::uint64_t position = 0;
+
+  bool reached() const;
+};
+
+/// Bytes that cross one path.
+struct Flow {
+  std::shared_ptr<const sim::Model::Path> path;
+  double bytes = 0;
+};
+
+/// Work that runs once every lane that carries it has reached it. It takes its latency, then its
+/// flows side by side, and has its effect at the end.
+struct Job {
+  std::function<void()> effect;
+  /// What each lane does instead if the job is cancelled; it is given that lane's Task::part.
+  std::function<void(int)> remains;
+  Duration latency{};
+  std::vector<Flow> flows;
+  /// Lanes that have yet to arrive, plus one while it is held, or for ever if it hangs.
+  int blockers = 1;
+  bool instant = false;  ///< Host work, done the moment that its one lane reaches it.
+  bool sleeps = false;   ///< Other work runs during its latency, even in the random schedule.
+
+  bool cancelled = false;
+  bool started = false;
+  std::vector<Lane*> arrived;
+
+  void add_flow(std::shared_ptr<const sim::Model::Path> path, std::uint64_t bytes) {
+    latency = std::max(latency, path->latency);
+    flows.push_back({std::move(path), static_cast<double>(bytes)});
+  }
+};
+
+using JobPtr = std::shared_ptr<Job>;
+
+/// A job, or without one a wait for a mark.
+struct Task {
+  JobPtr job;
+  Mark after;
+  GpuSet busy = 0;  ///< The GPUs that it occupies on dp's behalf.
+  int part = 0;
+};
+
+/// The queue behind a stream. Lanes are reused and their counters never go back, so a mark stays
+/// valid for ever.
+struct Lane {
+  int gpu = -1;  ///< -1 for a helper thread's.
+  bool blocking = false;
+  bool callers = false;
+  bool capturing = false;
+  bool retired = false;
+  int nccl_launches = 0;  ///< Groups that NCCL has yet to enqueue on it.
+  std::uint64_t priority = 0;
+
+  std::deque<Task> tasks;
+  std::uint64_t queued = 0;
+  std::uint64_t finished = 0;
+  std::vector<Lane*> waiters;  ///< Lanes whose first task waits for a mark in this one.
+
+  Mark tail() { return {this, queued}; }
+};
+
+inline bool Mark::reached() const { return lane == nullptr || lane->finished >= position; }
+
+}  // namespace dp::detail::simulation

@@ -1,0 +1,114 @@
+#include "world.hpp"
+
+namespace dp::detail::simulation {
+
+World::World(sim::Description machine)
+    : description(std::move(machine)),
+      model(description),
+      gpu_count(static_cast<int>(description.topology.gpus.size())),
+      random(description.seed),
+      faults(statistics),
+      heap(description, statistics),
+      peers(description, faults, statistics),
+      scheduler(description, model, statistics),
+      handles(scheduler, gpu_count),
+      waiter(scheduler, description.seed) {
+  statistics.device_bytes_on.resize(gpu_count);
+  statistics.peers.resize(gpu_count);
+  statistics.link_bytes.assign(gpu_count, std::vector<std::uint64_t>(gpu_count));
+}
+
+void World::violate(const char* call, const std::string& problem) {
+  if (violations.size() < 100) violations.push_back(std::string(call) + ": " + problem);
+}
+
+Status World::refuse(const char* call, int code, const std::string& problem) {
+  violate(call, problem);
+  return Status::cuda(code, call);
+}
+
+bool World::chosen_to_fail(const char* call) {
+  if (++statistics.driver_calls != call_to_fail) return false;
+  failed_call = call;
+  return true;
+}
+
+void World::wreck(GpuSet gpus, int code) {
+  if (wrecked_ == 0) sticky_code_ = code;
+  wrecked_ |= description.quirks.sticky_spreads ? every_gpu : gpus;
+  scheduler.halt(wrecked_);
+}
+
+Status World::health(const char* call, GpuSet gpus) {
+  for (const FaultKind kind : {FaultKind::device_lost, FaultKind::sticky}) {
+    if (gpus == 0 || (wrecked_ & gpus) != 0) break;
+    const Fault* fault = faults.strike_gpus(kind, gpus);
+    if (fault == nullptr) continue;
+    wreck(fault->a ? named_gpus(*fault) : every_gpu,
+          kind == FaultKind::sticky ? cuda_code::illegal_address : cuda_code::unknown);
+  }
+  const bool failing = wrecked_ == every_gpu || (wrecked_ & gpus) != 0;
+  return Status::cuda(failing ? sticky_code_ : 0, call);
+}
+
+bool World::kernel_may_touch(const char* call, int gpu, const void* address, std::uint64_t bytes) {
+  const Block* block = heap.find(address);
+  std::string problem;
+  if (block == nullptr || block->kind == Memory::pageable) {
+    problem = "memory that CUDA does not know";
+  } else if (!block->live) {
+    problem = "freed memory";
+  } else if (!block->holds(address, bytes)) {
+    problem = "memory out of bounds";
+  } else if (!block->device.is_host() && block->device != gpu) {
+    problem = "memory of " + to_string(block->device);
+  } else {
+    return true;
+  }
+  violate(call, to_string(Device(gpu)) + " touches " + problem);
+  wreck(only(gpu), cuda_code::illegal_address);
+  return false;
+}
+
+Mark World::after_work(GpuSet gpus, std::function<void()> action) {
+  Lane& helper = handles.behind(gpus);
+  if (action) {
+    auto job = std::make_shared<Job>();
+    job->instant = true;
+    job->effect = std::move(action);
+    scheduler.push(helper, {std::move(job), {}});
+  }
+  const Mark end = helper.tail();
+  scheduler.retire(helper);
+  return end;
+}
+
+GpuSet World::free_waits_for(const Block& block) const {
+  if (block.kind == Memory::device) return only(block.device);
+  const bool pinned_waits = block.kind == Memory::pinned && description.quirks.pinned_free_waits;
+  return pinned_waits || block.kind == Memory::managed ? every_gpu : 0;
+}
+
+std::shared_ptr<const sim::Model::Path> World::path(const sim::Hop& hop) {
+  const int pair = (hop.from.ordinal() + 1) * (gpu_count + 1) + hop.to.ordinal() + 1;
+  auto& known = paths_[2 * pair + (hop.through_host ? 1 : 0)];
+  if (!known) known = std::make_shared<const sim::Model::Path>(model.path(hop));
+  return known;
+}
+
+std::optional<sim::Corruption> World::add_peer_flow(Job& job, int from, int to,
+                                                    std::uint64_t bytes) {
+  auto way = path({from, to});
+  if (const Fault* slow = faults.strike_link(FaultKind::peer_slow, from, to, bytes)) {
+    auto slowed = std::make_shared<sim::Model::Path>(*way);
+    slowed->limit /= slow->slowdown;
+    slowed->latency = std::chrono::duration_cast<Duration>(way->latency * slow->slowdown);
+    way = std::move(slowed);
+  }
+  job.add_flow(std::move(way), bytes);
+  if (faults.strike_link(FaultKind::peer_hang, from, to, bytes)) ++job.blockers;
+  const Fault* corrupt = faults.strike_link(FaultKind::peer_corrupt, from, to, bytes);
+  return corrupt ? std::optional(corrupt->corruption) : std::nullopt;
+}
+
+}  // namespace dp::detail::simulation

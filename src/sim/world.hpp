@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "handles.hpp"
+#include "heap.hpp"
+#include "peers.hpp"
+#include "waiter.hpp"
+
+namespace dp::detail::simulation {
+
+/// The whole state of one machine. `mutex` guards all that is not const.
+struct World {
+  explicit World(sim::Description machine);
+
+  bool has(Device device) const { return device.ordinal() >= 0 && device.ordinal() < gpu_count; }
+
+  /// Records a broken rule.
+  void violate(const char* call, const std::string& problem);
+  /// The same, for a call that CUDA refuses with `code`.
+  Status refuse(const char* call, int code, const std::string& problem);
+  /// Counts a fallible call; true if it is the one that fail_call() chose.
+  bool chosen_to_fail(const char* call);
+  /// Gives GPUs a sticky error, and stops their work.
+  void wreck(GpuSet gpus, int code);
+  /// The sticky error that a call on these GPUs meets, if any.
+  Status health(const char* call, GpuSet gpus);
+
+  /// Whether a kernel on `gpu` may touch these bytes. If not it faults, as on a real GPU.
+  bool kernel_may_touch(const char* call, int gpu, const void* address, std::uint64_t bytes);
+  /// Runs `action` as soon as all work now queued on `gpus` is done, which is the mark returned.
+  Mark after_work(GpuSet gpus, std::function<void()> action);
+  /// The GPUs whose work a free of this block waits for.
+  GpuSet free_waits_for(const Block& block) const;
+
+  std::shared_ptr<const sim::Model::Path> path(const sim::Hop& hop);
+  /// Adds direct peer traffic to a job, slow or hung if a fault says so, and gives its corruption.
+  std::optional<sim::Corruption> add_peer_flow(Job& job, int from, int to, std::uint64_t bytes);
+
+  const sim::Description description;
+  const sim::Model model;
+  const int gpu_count;
+
+  std::mutex mutex;
+  sim::Statistics statistics;
+  Random random;
+  Faults faults;
+  Heap heap;
+  Peers peers;
+  Scheduler scheduler;
+  Handles handles;
+  Waiter waiter;
+
+  GpuSet opened = 0;
+  std::vector<std::string> violations;
+  std::uint64_t wait_to_drop = 0;  ///< In the count of Statistics::event_waits.
+  std::uint64_t call_to_fail = 0;  ///< In the count of Statistics::driver_calls.
+  const char* failed_call = "";
+  bool nccl_loaded = false;
+  /// One entry for each group that NCCL has yet to enqueue: the thread that launched it.
+  std::vector<std::thread::id> nccl_launchers;
+
+ private:
+  GpuSet wrecked_ = 0;
+  int sticky_code_ = 0;
+  std::unordered_map<int, std::shared_ptr<const sim::Model::Path>> paths_;
+};
+
+}  // namespace dp::detail::simulation
