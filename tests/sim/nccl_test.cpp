@@ -1,0 +1,174 @@
+#include <catch2/generators/catch_generators.hpp>
+
+#include "workbench.hpp"
+
+namespace sim_test {
+namespace {
+
+using CallKind = NcclCall::Kind;
+
+/// One call on every GPU, of 64 bytes. Rank r brings r + 1, and outputs start as zeros.
+std::vector<NcclOperation> on_every_rank(Workbench& w, CallKind kind, int root = 0) {
+  std::vector<NcclOperation> group(w.queues.size());
+  for (int rank = 0; rank < w.machine.gpu_count(); ++rank) {
+    group[rank] = {rank,
+                   w.queues[rank].stream,
+                   {kind, root, 64},
+                   w.filled(rank, 64, rank + 1),
+                   w.filled(rank, 64, 0)};
+  }
+  return group;
+}
+
+bool received(const NcclOperation& operation, int value) {
+  return all_are(static_cast<const std::uint8_t*>(operation.to), 64, value);
+}
+
+}  // namespace
+
+TEST_CASE("NCCL delivers once every rank has arrived", "[sim]") {
+  dp::sim::Description description = seeded("k80-x4", GENERATE(0, 1, 2));
+  description.schedule = GENERATE(dp::sim::Schedule::random, dp::sim::Schedule::timed);
+  Workbench w(description);
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  CHECK(w.machine.statistics().peers[0].live == 0);
+  dp::sim::Hold hold = w.machine.hold(3, w.queues[3].stream);
+  const auto broadcast = on_every_rank(w, CallKind::broadcast, 2);
+  const auto reduce = on_every_rank(w, CallKind::reduce, 1);
+  const auto all_reduce = on_every_rank(w, CallKind::all_reduce);
+  for (const auto& group : {broadcast, reduce, all_reduce}) REQUIRE(w.issue(group).ok());
+  CHECK_FALSE(w.machine.drain());
+  CHECK(received(broadcast[0], 0));
+  hold.release();
+  CHECK(w.machine.drain());
+  for (int rank = 0; rank < 4; ++rank) {
+    CHECK(received(broadcast[rank], 3));
+    CHECK(received(reduce[rank], rank == 1 ? 10 : 0));
+    CHECK(received(all_reduce[rank], 10));
+  }
+  CHECK(w.abort().ok());
+  CHECK(w.machine.statistics().communicators.live == 0);
+  CHECK(w.machine.statistics().peers[0].live == 2);
+  CHECK(w.clean());
+}
+
+TEST_CASE("Sends to nine partners overrun the root's slots, unless P2P is off", "[sim]") {
+  dp::sim::Description description = dp::sim::preset("pcie-x10");
+  description.nccl.p2p_disabled = GENERATE(true, false);
+  Workbench w(description);
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  std::vector<NcclOperation> group;
+  for (int rank = 0; rank < 10; ++rank) {
+    group.push_back({0, w.queues[0].stream, {CallKind::send, rank, 64}, w.filled(0, 64, rank)});
+    group.push_back(
+        {rank, w.queues[rank].stream, {CallKind::receive, 0, 64}, nullptr, w.filled(rank, 64, 0)});
+  }
+  CHECK(w.issue(group).code == (description.nccl.p2p_disabled ? 0 : 3));
+  CHECK(w.machine.drain());
+  CHECK(received(group.back(), description.nccl.p2p_disabled ? 9 : 0));
+  CHECK(w.machine.statistics().peers[0].live == (description.nccl.p2p_disabled ? 0 : 8));
+}
+
+TEST_CASE("An NCCL init can fail or hang, and be aborted", "[sim]") {
+  Workbench w("k80-x4", GENERATE(0, 1, 2, 3));
+  SECTION("failing") {
+    w.machine.inject("nccl-init");
+    CHECK(w.start_nccl({0, 1}).code == 2);
+    CHECK_FALSE(w.nccl->last_message().empty());
+  }
+  SECTION("hanging") {
+    w.machine.inject("nccl-init-hang");
+    CHECK(w.start_nccl({0, 1}).pending());
+  }
+  SECTION("on a shared GPU") { CHECK(w.start_nccl({0, 0}).code == 5); }
+  CHECK(w.abort().ok());
+  CHECK(w.machine.statistics().communicators.live == 0);
+  CHECK(w.clean());
+}
+
+TEST_CASE("An aborted collective leaves junk, and its streams succeed", "[sim]") {
+  Workbench w("k80-x4", GENERATE(0, 1, 2));
+  const std::string fault = GENERATE("nccl-hang", "nccl-async", "peer-hang:1-2");
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  w.machine.inject(fault);
+  auto group = on_every_rank(w, CallKind::broadcast);
+  group[0].from = group[0].to;
+  REQUIRE(w.issue(group).ok());
+  CHECK(w.finish(w.queues[0]).pending());
+  CHECK(w.nccl->poll().code == (fault == "nccl-async" ? 2 : 0));
+  CHECK(w.abort().ok());
+  for (const Queue& queue : w.queues) CHECK(w.finish(queue).ok());
+  CHECK(received(group[0], 0));
+  CHECK_FALSE((received(group[1], 0) && received(group[2], 0)));
+  CHECK(w.clean());
+}
+
+TEST_CASE("An abort stays pending behind a hung peer copy", "[sim]") {
+  Workbench w("k80-x4");
+  REQUIRE(w.start_nccl({0, 1}).ok());
+  REQUIRE(w.driver.enable_peer(0, 1).ok());
+  w.machine.inject("peer-hang");
+  w.send(0, 1);
+  CHECK(w.abort().pending());
+  CHECK(w.machine.statistics().communicators.live == 2);
+}
+
+TEST_CASE("NCCL suffers from faults", "[sim]") {
+  Workbench w("k80-x4");
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  const auto group = on_every_rank(w, CallKind::broadcast);
+  const auto outcome = [&](const char* fault) {
+    w.machine.inject(fault);
+    std::string text = std::to_string(w.issue(group).code) + " ";
+    REQUIRE(w.machine.drain());
+    for (const NcclOperation& each : group) text += received(each, 1) ? '+' : '-';
+    return text;
+  };
+  SECTION("a lying link") { CHECK(outcome("peer-corrupt:1-2") == "0 ++--"); }
+  SECTION("but not one outside its ring") { CHECK(outcome("peer-corrupt:0-2") == "0 ++++"); }
+  SECTION("its own corruption") { CHECK(outcome("nccl-corrupt:3") == "0 +++-"); }
+  SECTION("a failed launch") { CHECK(outcome("nccl-op") == "1 ----"); }
+  SECTION("no slot") { CHECK(outcome("peer-711") == "3 ----"); }
+  CHECK(w.clean());
+}
+
+TEST_CASE("Misuse of NCCL is a violation", "[sim]") {
+  Workbench w("k80-x4");
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  auto group = on_every_rank(w, CallKind::all_reduce);
+  SECTION("a second launch in progress") {
+    REQUIRE(w.nccl->launch(group).pending());
+    CHECK(w.nccl->launch(group).code == 4);
+    CHECK(w.broke("in progress"));
+  }
+  SECTION("a stream used too early") {
+    REQUIRE(w.nccl->launch(group).pending());
+    w.recorded(w.queues[1]);
+    CHECK(w.broke("before NCCL has enqueued"));
+  }
+  SECTION("an allocation in the middle") {
+    REQUIRE(w.nccl->launch(group).pending());
+    void* data = nullptr;
+    CHECK(w.driver.allocate(0, 1, data).ok());
+    CHECK(w.broke("partly issued"));
+  }
+  SECTION("calls that differ") {
+    group[2].call.elements = 32;
+    REQUIRE(w.issue(group).ok());
+    CHECK_FALSE(w.machine.drain());
+    CHECK(w.broke("different collectives"));
+  }
+  SECTION("another GPU's memory") {
+    group[2].from = group[1].from;
+    REQUIRE(w.issue(group).ok());
+    CHECK(w.finish(w.queues[2]).fatal());
+    CHECK(w.broke("memory of GPU 1"));
+  }
+  SECTION("pool memory on a peer link") {
+    group[2].from = w.filled(2, 64, 0, Memory::pool);
+    REQUIRE(w.issue(group).ok());
+    CHECK(w.broke("does not cover"));
+  }
+}
+
+}  // namespace sim_test
