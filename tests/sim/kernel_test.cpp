@@ -36,7 +36,7 @@ T folded(dp::DType dtype, dp::Reduction reduction, std::vector<T> values, int di
 TEST_CASE("Kernels move and checksum from a table in device memory", "[sim]") {
   Workbench w("k80-x1");
   std::uint8_t* source = w.filled(0, 6, 0);
-  std::memcpy(source, "abcdef", 6);
+  std::copy_n("abcdef", 6, source);
   std::uint8_t* scratch = w.filled(0, 8, '.');
   dp::detail::Move move{region_at(source + 4), {1, true, nullptr, 0}, 5};
   move.from.layout = std::make_shared<dp::detail::Layout>(dp::detail::Layout{{2, 1}, {3, -2}});
