@@ -21,6 +21,8 @@ Journal read_journal(const std::string& path) {
   std::error_code error;
   const std::uintmax_t bytes = std::filesystem::file_size(path, error);
   if (error) throw refusal("cannot be read as a file: " + error.message());
+  // A writer flushes its header at once. To give no records here would say that dp was idle.
+  if (bytes == 0) throw refusal("is empty, as a failed copy would leave it");
   std::string content(std::min<std::uintmax_t>(bytes, 2 * format::file_bytes), '\0');
   std::ifstream in(path, std::ios::binary);
   if (!in.read(content.data(), static_cast<std::streamsize>(content.size()))) {

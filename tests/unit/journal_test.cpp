@@ -84,7 +84,11 @@ TEST_CASE("A journal cut at any byte gives its whole records and carries on", "[
       if (whole.find_last_not_of(' ', end) < size) ++kept;
     }
     file.write(whole.substr(0, size));
-    CHECK(read_journal(file.path()).records.size() == kept);
+    if (size == 0) {
+      CHECK_THROWS_WITH(read_journal(file.path()), ContainsSubstring("is empty"));
+    } else {
+      CHECK(read_journal(file.path()).records.size() == kept);
+    }
     JournalWriter(file.path()).begin("next", gpus, 0, "");
     const Journal journal = read_journal(file.path());
     REQUIRE(journal.records.size() == kept + 1);
