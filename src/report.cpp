@@ -52,7 +52,7 @@ std::string report_ordinals(const std::vector<Device>& devices) {
   return text;
 }
 
-/// "0-1", "0-{2..7}" and "{0..3}-{4..7}" for every pair across, "{0..3}" for every pair within.
+/// "0-1", "0-{2..7}" and "{0..3}-{4..7}" for every pair across, "mesh{0..3}" for every pair within.
 std::vector<std::string> report_pairs(const std::vector<const LinkReport*>& links) {
   std::map<Device, std::set<Device>> above;
   for (const LinkReport* link : links) {
@@ -72,7 +72,7 @@ std::vector<std::string> report_pairs(const std::vector<const LinkReport*>& link
       if (std::all_of(mesh.begin(), mesh.end(), joined)) mesh.push_back(peer);
     }
     if (mesh.size() < 3) continue;
-    words.push_back(braced(mesh));
+    words.push_back("mesh" + braced(mesh));
     for (std::size_t i = 0; i + 1 < mesh.size(); ++i) {
       for (const Device member : mesh) above.at(mesh[i]).erase(member);
     }
@@ -156,7 +156,10 @@ void report_links(std::string& out, const Report& report) {
     }
     if (slow) text += ", slower than staging";
     text += ":";
-    for (const std::string& word : report_pairs(links)) text += " " + word;
+    std::vector<std::string> words = report_pairs(links);
+    // A long list of most of the links says less than the short lists beside it.
+    if (words.size() > 6 && 2 * links.size() > report.links.size()) words = {"all other pairs"};
+    for (const std::string& word : words) text += " " + word;
     if (!reason.empty()) text += " (" + reason + ")";
     report_line(out, std::exchange(label, ""), text);
   }

@@ -37,14 +37,21 @@ TEST_CASE("A report groups the links of 16 GPUs", "[unit][report]") {
   const std::string text = printed(report);
   CHECK_THAT(text, ContainsSubstring("16 ranks on GPUs 0..15\n"));
   CHECK_THAT(text, ContainsSubstring("0..15: Tesla K80, sm_37, 12.0 GiB\n"));
-  CHECK_THAT(text, ContainsSubstring("56 open, PXB, 9.0 GB/s: {0..7} {8..15}\n"));
+  CHECK_THAT(text, ContainsSubstring("56 open, PXB, 9.0 GB/s: mesh{0..7} mesh{8..15}\n"));
   CHECK_THAT(text, ContainsSubstring("64 incapable: {0..7}-{8..15} (no peer access)\n"));
   CHECK(std::count(text.begin(), text.end(), '\n') < 15);
 
   report.links[0].state = LinkState::corrupt;
   report.links[0].reason = "wrong bytes";
   CHECK_THAT(printed(report), ContainsSubstring("1 corrupt, 9.0 GB/s: 0-1 (wrong bytes)\n") &&
-                                  ContainsSubstring(": {0,2..7} {8..15} 1-{2..7}\n"));
+                                  ContainsSubstring(": mesh{0,2..7} mesh{8..15} 1-{2..7}\n"));
+
+  for (LinkReport& link : report.links) {
+    link = {link.a, link.b, {}, LinkState::over_budget, "", 0, false};
+    if (link.b.ordinal() == link.a.ordinal() + 1) link.state = LinkState::open;
+  }
+  CHECK_THAT(printed(report), ContainsSubstring("15 open: 0-1 1-2 2-3") &&
+                                  ContainsSubstring("105 over-budget: all other pairs\n"));
 }
 
 TEST_CASE("A report gives the software, the traffic and the fallbacks", "[unit][report]") {
