@@ -111,6 +111,7 @@ class Visitor {
  public:
   Visitor(const Visitor&) = delete;
   Visitor& operator=(const Visitor&) = delete;
+  virtual ~Visitor() = default;
 
   void parameter(std::string_view name, const Slot& value) { buffer(name, value); }
   /// While the source's gradient is empty or null, the parameter counts as frozen.
@@ -135,7 +136,6 @@ class Visitor {
 
  protected:
   Visitor() = default;
-  ~Visitor() = default;
 
   std::string full_name(std::string_view name) const {
     std::string text;
