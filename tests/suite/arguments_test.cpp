@@ -219,7 +219,7 @@ TEST_CASE("a tensor that cannot exist is refused by name", "[suite]") {
          {reshaped(a.whole, {-1, 6}), reshaped(a.whole, {big, big}), reshaped(a.whole, {most / 2}),
           reshaped(a.whole, {big, big}, {0, 0}), reshaped(a.whole, {3, 6}, {most, 1}),
           reshaped(a.whole, {3, 6}, {-most - 1, 1}), reshaped(a.whole, {3, 6}, {1}),
-          reshaped(a.whole, {big}),  // It runs past its allocation.
+          reshaped(a.whole, a.whole.shape(), {big, 1}),  // It runs past its allocation.
           retyped(a.whole, static_cast<DType>(200))}) {
       INFO(dp::to_string(wrong.shape()) << " with strides " << dp::to_string(wrong.strides()));
       CHECK(refusal([&] { a.r.broadcast(wrong, a.wholes); }) == "source");
@@ -280,11 +280,11 @@ TEST_CASE("overlapping targets are refused by name", "[suite]") {
     }
 
     const TensorList sources{a.whole.view(), a.whole.view()};
-    CHECK(overlap([&] {
-            a.r.broadcast(sources, in_pairs(a.wholes, with_last(a.others, target)));
-          }) == a.at_last("targets") + "[1]");
-    CHECK(overlap([&] { a.r.all_reduce(in_pairs(a.wholes, with_last(a.others, target))); }) ==
-          a.at_last("tensors") + "[1]");
+    const TensorLists twice = in_pairs(a.wholes, with_last(a.others, target));
+    // Either of the two may be the one that is named first.
+    CHECK(overlap([&] { a.r.broadcast(sources, twice); }).rfind(a.at_last("targets") + "[", 0) ==
+          0);
+    CHECK(overlap([&] { a.r.all_reduce(twice); }).rfind(a.at_last("tensors") + "[", 0) == 0);
 
     // Nearly in place: one row further on, or the same bytes in another order.
     TensorList shifted;

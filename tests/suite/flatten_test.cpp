@@ -165,11 +165,9 @@ TEST_CASE("flatten refuses bad arguments by name and writes nothing", "[suite]")
     CHECK(refusal([&] { flattener.flatten({on_host.view()}, flat); }) == "tensors[0]");
     CHECK(refusal([&] { flattener.flatten({flat.narrow(0, 1, 4)}, flat); }, "tensors[0]") ==
           "flat");
-    CHECK(refusal(
-              [&] {
-                flattener.unflatten(flat, {tensors[0].view(), tensors[0].view()});
-              },
-              "overlap") == "tensors[1]");
+    const TensorList twice(2, tensors[0].view());
+    CHECK(refusal([&] { flattener.unflatten(flat, twice); }, "overlaps tensors[")
+              .rfind("tensors[", 0) == 0);
     CHECK(tensors[0].changes() + tensors[1].changes() + flat.changes() + gappy.changes() +
               on_host.changes() ==
           "");

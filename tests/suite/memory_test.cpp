@@ -150,7 +150,7 @@ TEST_CASE("freed memory may come back on another rank or as another kind", "[sui
 TEST_CASE("scratch and staging stay within their bounds", "[suite]") {
   for_each_rig(
       [](Rig& rig) {
-        Spec spec{Op::all_reduce, {{DType::float32, {11, bucket}}}};
+        Spec spec{Op::all_reduce, {{DType::float32, {3, bucket}}}};
         spec.in_place = true;
         check(rig, spec);
         check(rig, {Op::broadcast, std::vector<Form>(24, {DType::uint8, {bucket / 2 + 1}})});

@@ -40,6 +40,12 @@ std::uint64_t seed_count() {
   return std::stoul(text);
 }
 
+bool is_quick() {
+  const std::string text = test_setting("DP_TEST_QUICK");
+  if (text.empty() || text == "0" || text == "1") return text == "1";
+  throw std::invalid_argument("DP_TEST_QUICK must be 0 or 1");
+}
+
 std::vector<Transports> transport_settings(bool forced_too) {
   if (!test_setting("DP_TRANSPORTS").empty()) return {Options().transports};
   std::vector<Transports> settings{{Transport::nccl, Transport::p2p, Transport::staged},
@@ -59,9 +65,15 @@ std::vector<Case> real_cases(Breadth breadth) {
   const int count = real_gpu_count();
   if (count == 0) return {};
   std::vector<Case> list;
-  // Each setting with NCCL costs an init, which takes seconds on many ranks.
-  for (const Transports& transports : transport_settings(breadth != Breadth::few && count <= 8)) {
+  // On many ranks NCCL takes seconds to start, and some operations cost their number squared.
+  const bool shared = count > 8 || is_quick();
+  for (const Transports& transports : transport_settings(breadth != Breadth::few && !shared)) {
     list.push_back({"", count == 1 ? DeviceList{0, 0, 0, 0} : first_gpus(count), transports});
+  }
+  if (!shared) return list;
+  for (std::size_t turn = 0; turn < list.size(); ++turn) {
+    list[turn].turn = turn;
+    list[turn].turns = list.size();
   }
   return list;
 }

@@ -17,6 +17,9 @@ struct Case {
   std::vector<Transport> transports;
   std::uint64_t seed = 0;
   bool nccl_shares_gpus = false;  ///< For a simulated machine.
+  /// Where time is short, `turns` cases share a test's operations, and this one is number `turn`.
+  std::size_t turn = 0;
+  std::size_t turns = 1;
 };
 
 /// "dgx1, devices 0,1,2, transports p2p,staged, seed 2".

@@ -120,6 +120,8 @@ class Exercise {
   Slots targets_;
 };
 
+// These two leave out the operations that fall to another case: see Case::turns.
+
 /// Runs the operation on rig.replicator(), and CHECKs its result and its traffic.
 void check(Rig& rig, const Spec& spec);
 

@@ -118,6 +118,7 @@ void Exercise::expect(Meter& meter, std::uint64_t runs) const {
 }
 
 void check(Rig& rig, const Spec& spec) {
+  if (!rig.takes_turn()) return;
   INFO(to_string(spec));
   const Exercise exercise(rig, spec);
   Meter meter(rig);
@@ -141,6 +142,7 @@ std::vector<Exercise> every_exercise(Rig& rig, const Spec& like) {
       spec.in_place = in_place;
       if (op == Op::scatter || op == Op::gather) spec.forms.resize(1);
       if (spec.root == Spec::host && (in_place || !has_root(op))) continue;
+      if (!rig.takes_turn()) continue;
       list.emplace_back(rig, spec);
       if (!list.back().possible()) list.pop_back();
     }

@@ -56,8 +56,8 @@ Outcome run_probe(const std::string& scenario, const std::vector<std::string>& s
 
 void check_exits(const std::string& rig) {
   for (const std::string scenario : {"exit-idle", "exit-busy", "exit-waiting"}) {
-    // One of them also makes its Replicator before main.
-    const std::string early = scenario == "exit-busy" ? "1" : "";
+    // One of them also makes its Replicator before main, where CUDA itself is undefined.
+    const std::string early = scenario == "exit-busy" && rig == "sim" ? "1" : "";
     const Outcome outcome = run_probe(scenario, {"DP_TEST_RIG=" + rig, "DP_TEST_EARLY=" + early});
     INFO(scenario << ":\n" << outcome.output);
     CHECK(outcome.status == 0);

@@ -80,6 +80,9 @@ class Rig {
   /// A different number each time, from the case's seed.
   std::uint64_t next_seed() { return case_.seed * 1000003 + ++seeds_; }
 
+  /// Whether the next of a test's operations falls to this case: see Case::turns.
+  bool takes_turn() { return turn_++ % case_.turns == case_.turn; }
+
   /// Lets go of replicator(). On a simulated machine, CHECKs that dp broke no rule, kept to eight
   /// peers and holds nothing, so every other Replicator, Operation and Tensor must be gone.
   void finish();
@@ -92,6 +95,7 @@ class Rig {
   struct OwnStreams;
   std::shared_ptr<OwnStreams> streams_;
   std::atomic<std::uint64_t> seeds_{0};
+  std::size_t turn_ = 0;
 };
 
 /// Runs `body` and then finish() on a new rig for each of cases(breadth), naming the case in every
