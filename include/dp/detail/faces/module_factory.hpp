@@ -22,9 +22,14 @@ Described<M> as_described(const Described<M>& module) {
   return module;
 }
 
+/// Specialised by an adapter for the types that its own overloads of dp::replicate take.
+template <class Source, class = void>
+struct HasAdapter : std::false_type {};
+
 /// The module type behind an argument of dp::replicate.
 template <class Source>
-using ModuleOf = typename decltype(as_described(std::declval<Source&>()))::Module;
+using ModuleOf = std::enable_if_t<!HasAdapter<Source>::value,
+                                  typename decltype(as_described(std::declval<Source&>()))::Module>;
 
 /// Whether the argument leads to a module that is no temporary.
 template <class Source>
