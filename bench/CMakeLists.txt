@@ -19,5 +19,8 @@ endif()
 
 dp_glob(modelled_sources modelled/*.cpp)
 if(modelled_sources)
-  dp_add_benchmark(dp_bench_modelled ${modelled_sources})
+  dp_add_benchmark(dp_bench_modelled "${CMAKE_CURRENT_SOURCE_DIR}/table.cpp" ${modelled_sources})
 endif()
+
+dp_add_program(dp_bench_plot plot/main.cpp)
+target_link_libraries(dp_bench_plot PRIVATE dp_common)

@@ -1,0 +1,103 @@
+#include "bare_nccl.hpp"
+
+#include <chrono>
+
+#include "dp/detail/driver/driver.hpp"
+#include "table.hpp"
+
+namespace dp::bench {
+namespace {
+
+const detail::gpu::Nccl& nccl_api() {
+  const Options options;
+  const auto library = options.backend.driver()->load_nccl(options.nccl_path);
+  if (!library.problem.empty()) throw Skip(library.problem);
+  return *detail::gpu::loaded_nccl();
+}
+
+/// True if it has yet to finish.
+bool nccl_pending(ncclResult_t result) {
+  if (result == ncclSuccess || result == ncclInProgress) return result == ncclInProgress;
+  throw std::runtime_error("bare NCCL gave " + detail::gpu::describe_nccl(result));
+}
+
+template <class Pending>
+void spin_while(const Pending& pending) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(15);
+  while (pending()) {
+    if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error("bare NCCL hung");
+  }
+}
+
+}  // namespace
+
+BareNccl::BareNccl(const DeviceList& ranks, bool blocking)
+    : api_(nccl_api()), blocking_(blocking), communicators_(ranks.size()) {
+  for (const Device device : ranks) lanes_.emplace_back(device);
+  config_.blocking = blocking ? 1 : 0;
+  nccl_pending(api_.get_unique_id(&id_));
+  in_group([&](std::size_t rank) {
+    use(ranks[rank]);
+    nccl_pending(api_.init_rank(&communicators_[rank], static_cast<int>(ranks.size()), id_,
+                                static_cast<int>(rank), &config_));
+  });
+}
+
+void BareNccl::broadcast(const TensorLists& tensors) {
+  in_group([&](std::size_t rank) {
+    for (const TensorView& tensor : tensors[rank]) {
+      nccl_pending(api_.broadcast(tensor.data(), tensor.data(), tensor.bytes(), ncclUint8, 0,
+                                  communicators_[rank], lanes_[rank].stream()));
+    }
+  });
+}
+
+void BareNccl::all_reduce(const TensorList& inputs, const TensorList& outputs) {
+  in_group([&](std::size_t rank) {
+    nccl_pending(api_.all_reduce(inputs[rank].data(), outputs[rank].data(), inputs[rank].elements(),
+                                 ncclFloat32, ncclSum, communicators_[rank],
+                                 lanes_[rank].stream()));
+  });
+}
+
+void BareNccl::in_group(const std::function<void(std::size_t)>& issue) {
+  if (communicators_.empty()) throw std::runtime_error("bare NCCL has failed before");
+  bool open = false;
+  try {
+    nccl_pending(api_.group_start());
+    open = true;
+    for (std::size_t rank = 0; rank < lanes_.size(); ++rank) issue(rank);
+    open = false;
+    nccl_pending(api_.group_end());
+    for (std::size_t rank = 0; !blocking_ && rank < lanes_.size(); ++rank) {
+      spin_while([&] {
+        ncclResult_t state = ncclSuccess;
+        return nccl_pending(api_.async_error(communicators_[rank], &state)) || nccl_pending(state);
+      });
+    }
+    // Polled, since ranks that share a GPU can wait for each other for ever.
+    for (const Lane& lane : lanes_) {
+      spin_while([&] {
+        const cudaError_t state = cudaStreamQuery(lane.stream());
+        if (state != cudaErrorNotReady) must(state, "cudaStreamQuery");
+        return state == cudaErrorNotReady;
+      });
+    }
+  } catch (...) {
+    if (open) api_.group_end();
+    abort();
+    throw;
+  }
+}
+
+void BareNccl::abort() noexcept {
+  if (communicators_.empty()) return;
+  api_.group_start();
+  for (ncclComm_t communicator : communicators_) {
+    if (communicator != nullptr) api_.abort(communicator);
+  }
+  api_.group_end();
+  communicators_.clear();
+}
+
+}  // namespace dp::bench

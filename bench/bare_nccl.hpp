@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "dp/tensor_view.hpp"
+#include "gpu.hpp"
+#include "nccl_loader.hpp"
+
+namespace dp::bench {
+
+/// NCCL as a program would call it by hand, from the library that dp loads. Each call is one group,
+/// and returns when its streams are empty.
+class BareNccl {
+ public:
+  BareNccl(const DeviceList& ranks, bool blocking);
+  BareNccl(const BareNccl&) = delete;
+  BareNccl& operator=(const BareNccl&) = delete;
+  ~BareNccl() { abort(); }
+
+  /// One ncclBroadcast per tensor and rank, in place on rank 0.
+  void broadcast(const TensorLists& tensors);
+  /// A sum of float32.
+  void all_reduce(const TensorList& inputs, const TensorList& outputs);
+
+ private:
+  void in_group(const std::function<void(std::size_t rank)>& issue);
+  void abort() noexcept;
+
+  const detail::gpu::Nccl& api_;
+  bool blocking_;
+  ncclUniqueId id_{};
+  ncclConfig_t config_ = NCCL_CONFIG_INITIALIZER;
+  std::vector<Lane> lanes_;
+  std::vector<ncclComm_t> communicators_;  // Empty after a failure.
+};
+
+}  // namespace dp::bench

@@ -1,0 +1,72 @@
+#include "rows.hpp"
+
+namespace dp::bench {
+namespace {
+
+constexpr int constructed_ranks = 8;
+constexpr double construction_budget_ms = 250;
+
+/// Runs a broadcast too, to show that what was built works.
+double construction_ms(Rig& rig, Transport first, const TensorList& tensors) {
+  Options options;
+  options.transports.assign(std::find(all_transports.begin(), all_transports.end(), first),
+                            all_transports.end());
+  rig.clear();
+  std::optional<Replicator> replicator;
+  const double time = time_of([&] { replicator.emplace(rig.devices(constructed_ranks), options); });
+  const Report built = replicator->report();
+  if (built.fallback_count != 0) {
+    throw std::runtime_error("dp fell back: " + built.fallbacks.back().reason);
+  }
+  if (!built[first].available) throw Skip(built[first].reason);
+  const Goal goal = Goal::broadcast(singly(tensors));
+  goal.reset();
+  replicator->broadcast(tensors[0], tensors);
+  goal.check("dp");
+  check_carrier(built, replicator->report(), first);
+  return time / 1000;
+}
+
+/// NCCL connects on first use, so its init ends with its first collective.
+double nccl_init_ms(Rig& rig, const TensorList& tensors) {
+  rig.clear();
+  std::optional<BareNccl> nccl;
+  const TensorLists lists = singly(tensors);
+  const double time = time_of([&] {
+    nccl.emplace(rig.devices(constructed_ranks), false);
+    nccl->broadcast(lists);
+  });
+  return time / 1000;
+}
+
+Result construction(Rig& rig, Transport first) {
+  const bool nccl = first == Transport::nccl;
+  const bool shared = rig.shares_gpu(constructed_ranks);
+  if (nccl && shared) throw Skip("8 ranks of NCCL on one GPU may run out of blocks and hang");
+  Store store;  // Its allocations create the contexts.
+  const TensorList tensors = store.flat_on_each(rig.devices(constructed_ranks), mib);
+  std::vector<double> ours;
+  std::vector<double> theirs;
+  for (int round = 0; round < 3; ++round) {
+    if (nccl) theirs.push_back(nccl_init_ms(rig, tensors));
+    ours.push_back(construction_ms(rig, first, tensors));
+  }
+  Line line{std::string("construction for 8 ") + (shared ? "ranks on one GPU" : "GPUs") +
+                ", ms: 250 + NCCL's own init (the first of three)",
+            std::string(to_string(first)) + " first", median(ours)};
+  if (nccl) line.baseline = median(theirs);
+  line.target = construction_budget_ms + line.baseline.value_or(0);
+  line.note = figure(ours.front());
+  return {line.dp * 1000, {{"nccl_init", line.baseline.value_or(0) * 1000}}, {line}};
+}
+
+}  // namespace
+
+void add_construction_rows(Table& table, Rig& rig) {
+  for (const Transport first : {Transport::p2p, Transport::nccl}) {
+    table.add("construction/" + std::string(to_string(first)),
+              [&rig, first] { return construction(rig, first); });
+  }
+}
+
+}  // namespace dp::bench

@@ -1,0 +1,96 @@
+#include "rig.hpp"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+
+#include "dp/devices.hpp"
+
+namespace dp::bench {
+
+Rig::Rig() : gpus_(device_count()) {}
+
+DeviceList Rig::devices(int count) const {
+  DeviceList list;
+  for (int rank = 0; rank < count; ++rank)
+    list.emplace_back(shares_gpu() || shares_gpu(count) ? 0 : rank);
+  return list;
+}
+
+std::string Rig::describe() const {
+  cudaDeviceProp properties{};
+  must(cudaGetDeviceProperties(&properties, 0), "cudaGetDeviceProperties");
+  const std::string name = properties.name;
+  if (shares_gpu()) return "4 ranks sharing one " + name + "; no figure is of a link between GPUs";
+  return "4 ranks on 4 x " + name +
+         (fault_hook() != nullptr ? ", under a fault hook that may emulate the GPUs and their links"
+                                  : ", over real links");
+}
+
+Replicator& Rig::replicator(Setup setup) {
+  Shared& shared = replicators_[{setup.transport, setup.ranks, setup.verify}];
+  if (!shared.refusal.empty()) throw Skip(shared.refusal);
+  if (shared.replicator && shared.replicator->report().fallback_count == 0) {
+    return *shared.replicator;
+  }
+  shared.replicator.reset();
+  // Each further try could cost a whole timeout.
+  if (++shared.builds > 2) {
+    throw std::runtime_error(std::string(to_string(setup.transport)) + " has failed twice");
+  }
+  Options options;
+  options.transports = {setup.transport};
+  if (setup.verify) options.verify_every = 1;
+  try {
+    return shared.replicator.emplace(devices(setup.ranks), options);
+  } catch (const TransferError& error) {
+    shared.refusal = error.what();
+    throw Skip(shared.refusal);
+  }
+}
+
+BareNccl& Rig::bare_nccl(bool blocking) {
+  return bare_.try_emplace(blocking, devices(), blocking).first->second;
+}
+
+void Rig::clear() {
+  bare_.clear();
+  replicators_.clear();
+  const int used = std::min(gpus_, 8);
+  for (int from = 0; from < used; ++from) {
+    use(from);
+    for (int to = 0; to < used; ++to) {
+      if (to != from) cudaDeviceDisablePeerAccess(to);
+    }
+    cudaGetLastError();
+  }
+}
+
+void check_carrier(const Report& before, const Report& after, std::optional<Transport> transport) {
+  if (after.fallback_count != before.fallback_count) {
+    throw std::runtime_error("dp fell back: " + after.fallbacks.back().reason);
+  }
+  bool right = transport || after.host_bytes > before.host_bytes;
+  for (const Transport each : all_transports) {
+    right = right && (after[each].bytes > before[each].bytes) == (transport == each);
+  }
+  if (right) return;
+  throw std::runtime_error("the route was \"" + after.last_route + "\", not " +
+                           std::string(transport ? to_string(*transport) : "the host") + " alone");
+}
+
+Result race_on(const Replicator& replicator, std::optional<Transport> transport,
+               const std::vector<Side>& sides) {
+  Report before = replicator.report();
+  before.fallback_count = 0;  // One while preparing counts too.
+  Result result = race(sides);
+  check_carrier(before, replicator.report(), transport);
+  return result;
+}
+
+FaultHook fault_hook() {
+  const char* name = std::getenv("DP_TEST_FAULT_HOOK");
+  return name == nullptr ? nullptr : reinterpret_cast<FaultHook>(dlsym(RTLD_DEFAULT, name));
+}
+
+}  // namespace dp::bench

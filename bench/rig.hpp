@@ -1,0 +1,67 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "bare_nccl.hpp"
+#include "dp/replicator.hpp"
+#include "sampling.hpp"
+
+namespace dp::bench {
+
+/// Default options, with one transport forced.
+struct Setup {
+  Transport transport = Transport::staged;
+  int ranks = 4;
+  bool verify = false;
+};
+
+/// The GPUs, and what is too slow to build for each benchmark. All of that is built on first use.
+class Rig {
+ public:
+  /// Throws NoDevice.
+  Rig();
+
+  /// Different GPUs if there are enough, and otherwise GPU 0 repeated.
+  DeviceList devices(int count = 4) const;
+  bool shares_gpu(int count = 4) const { return gpus_ < count; }
+  /// What the figures rest on.
+  std::string describe() const;
+
+  /// One that has never fallen back. Skips the benchmark if the transport is not to be had.
+  Replicator& replicator(Setup setup);
+  BareNccl& bare_nccl(bool blocking);
+
+  /// Drops what is shared and closes every peer link, as in a new process.
+  void clear();
+
+ private:
+  struct Shared {
+    std::optional<Replicator> replicator;
+    std::string refusal;
+    int builds = 0;
+  };
+
+  int gpus_;
+  std::map<std::tuple<Transport, int, bool>, Shared> replicators_;
+  std::map<bool, BareNccl> bare_;
+};
+
+/// Throws if anything fell back between two reports, or if bytes went by any other way than
+/// `transport`, or none by that. No transport stands for the caller's host memory.
+void check_carrier(const Report& before, const Report& after, std::optional<Transport> transport);
+
+/// race(), and check_carrier() around it.
+Result race_on(const Replicator& replicator, std::optional<Transport> transport,
+               const std::vector<Side>& sides);
+
+/// The function that DP_TEST_FAULT_HOOK names, which starts the named faults and ends all others.
+using FaultHook = void (*)(const char*);
+/// Null if the variable is not set or the process has no such function.
+FaultHook fault_hook();
+
+}  // namespace dp::bench

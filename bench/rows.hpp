@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "rig.hpp"
+
+namespace dp::bench {
+
+// Each adds its benchmarks. The rig and the models outlive the table's run.
+void add_flatten_rows(Table& table, const std::vector<Model>& models);
+void add_kernel_rows(Table& table);
+void add_host_rows(Table& table, Rig& rig, const std::vector<Model>& models);
+void add_nccl_rows(Table& table, Rig& rig, const std::vector<Model>& models);
+void add_operation_rows(Table& table, Rig& rig);
+void add_safety_rows(Table& table, Rig& rig, const std::vector<Model>& models);
+void add_construction_rows(Table& table, Rig& rig);
+void add_fallback_rows(Table& table, Rig& rig);
+
+}  // namespace dp::bench

@@ -1,0 +1,64 @@
+#include "sampling.hpp"
+
+#include <algorithm>
+
+namespace dp::bench {
+namespace {
+
+constexpr std::size_t fewest_rounds = 5;
+constexpr std::size_t most_rounds = 201;
+constexpr double microseconds_per_side = 40e3;
+/// Shorter work depends on what the side before it left in the caches.
+constexpr double cache_bound_microseconds = 1000;
+
+}  // namespace
+
+double median(std::vector<double> samples) {
+  std::sort(samples.begin(), samples.end());
+  return (samples.at((samples.size() - 1) / 2) + samples[samples.size() / 2]) / 2;
+}
+
+Result race(const std::vector<Side>& sides) {
+  std::vector<double> warm_times;
+  for (const Side& side : sides) {
+    side.goal.reset();
+    side.run();
+    warm_times.push_back(time_of(side.run));
+  }
+  std::vector<std::vector<double>> samples(sides.size());
+  double left = microseconds_per_side * static_cast<double>(sides.size());
+  for (std::size_t round = 0; round < fewest_rounds || (left > 0 && round < most_rounds); ++round) {
+    for (std::size_t turn = 0; turn < sides.size(); ++turn) {
+      const std::size_t i = (round + turn) % sides.size();
+      if (warm_times[i] < cache_bound_microseconds) left -= time_of(sides[i].run);
+      left -= samples[i].emplace_back(time_of(sides[i].run));
+    }
+  }
+  Result result;
+  for (std::size_t i = 0; i < sides.size(); ++i) {
+    sides[i].goal.reset();
+    sides[i].run();
+    sides[i].goal.check(sides[i].name);
+    result.counters.emplace_back(sides[i].name, median(samples[i]));
+  }
+  result.microseconds = result.counters.front().second;
+  return result;
+}
+
+double time_in(const Result& result, const std::string& side) {
+  for (const auto& [name, time] : result.counters) {
+    if (name == side) return time;
+  }
+  throw std::logic_error("no side is named " + side);
+}
+
+Side memcpy_side(Store& store, Device device, std::uint64_t bytes) {
+  const TensorView from = store.flat(device, bytes);
+  const TensorView to = store.flat(device, bytes);
+  return {"memcpy", Goal::copy({from}, {to}), [=, lane = Lane(device)] {
+            lane.copy(to.data(), from.data(), bytes, cudaMemcpyDeviceToDevice);
+            lane.finish();
+          }};
+}
+
+}  // namespace dp::bench

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "data.hpp"
+#include "table.hpp"
+
+namespace dp::bench {
+
+/// Wall time in microseconds.
+template <class Work>
+double time_of(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
+double median(std::vector<double> samples);
+
+/// One way to do a job. `run` returns when the result is complete.
+struct Side {
+  std::string name;
+  Goal goal;
+  std::function<void()> run;
+};
+
+/// The median time of each side, as counters in their order, and the first as dp's. The sides take
+/// turns, so that drift hits them alike. Throws if one misses its goal.
+Result race(const std::vector<Side>& sides);
+
+/// The counter of this name.
+double time_in(const Result& result, const std::string& side);
+
+/// One cudaMemcpyAsync within a GPU, between two buffers of its own.
+Side memcpy_side(Store& store, Device device, std::uint64_t bytes);
+
+}  // namespace dp::bench
