@@ -43,7 +43,7 @@ struct Options {
   Duration nccl_timeout = std::chrono::seconds(30);
 
   /// The most bytes that are packed or reduced as one piece, 256 B to 1 GiB. Scratch memory on
-  /// each rank stays within eight times this. DP_BUCKET_BYTES=32M
+  /// each rank stays within eight times this, or 8 KiB if that is more. DP_BUCKET_BYTES=32M
   std::uint64_t bucket_bytes = std::uint64_t{32} << 20;
   /// The most host memory used for staging, 64 KiB to 16 GiB. DP_STAGING_BYTES=64M
   std::uint64_t staging_bytes = std::uint64_t{64} << 20;

@@ -21,6 +21,11 @@ struct Limits {
   std::uint64_t staging = 0;
 };
 
+/// How many chunks travel at once. None is cut below a grain, so a tiny bucket means fewer.
+inline std::size_t wave_size(std::size_t wanted, const Limits& limits) {
+  return std::clamp<std::size_t>(2 * limits.bucket / grain, 1, wanted);
+}
+
 /// The first extent that ends after `offset`.
 inline auto extent_after(const Endpoint& endpoint, std::uint64_t offset) {
   return std::partition_point(endpoint.extents.begin(), endpoint.extents.end(),

@@ -15,9 +15,10 @@ class FlowPlanner {
 
   void plan() {
     const Limits& limits = builder_.settings().limits;
+    const std::size_t width = wave_size(flows_.size(), limits);
     // Two blocks for each flow, one filling and one draining, and never so few that a hiccup
     // stalls.
-    const std::uint64_t blocks = std::max<std::uint64_t>(4, 2 * flows_.size());
+    const std::uint64_t blocks = std::max<std::uint64_t>(4, 2 * width);
     const std::uint64_t ceiling = std::min(
         {limits.bucket, 4 * limits.bucket / blocks, limits.staging / blocks, largest_chunk});
     std::vector<std::vector<Stretch>> lists;
@@ -38,7 +39,7 @@ class FlowPlanner {
       }));
     }
     builder_.graph().set_capacity(blocks * largest, std::min(limits.staging, blocks * largest));
-    emit(interleave(lists));
+    emit(interleave(lists), width);
   }
 
  private:
@@ -63,11 +64,11 @@ class FlowPlanner {
     return trees;
   }
 
-  /// Takes a chunk from each flow, and lets those advance in step.
-  void emit(const std::vector<Chunk>& chunks) {
+  /// Takes a chunk from each of `width` flows, and lets those advance in step.
+  void emit(const std::vector<Chunk>& chunks, std::size_t width) {
     for (std::size_t next = 0; next < chunks.size();) {
       std::vector<Spread> wave;
-      for (; next < chunks.size() && wave.size() < flows_.size(); ++next) {
+      for (; next < chunks.size() && wave.size() < width; ++next) {
         const auto& [index, stretch] = chunks[next];
         const Flow& flow = flows_[index];
         wave.emplace_back(builder_, trees_[index][next % trees_[index].size()], flow.targets,

@@ -25,7 +25,7 @@ class FoldPlanner {
   void plan() {
     const PlanSettings& settings = builder_.settings();
     // Two chunks per rank: one travels while the other is being folded.
-    const std::size_t wave = 2 * routes_.ring().size();
+    const std::size_t wave = wave_size(2 * routes_.ring().size(), settings.limits);
     const std::uint64_t limit = chunk_limit(wave);
     std::vector<std::vector<Stretch>> lists;
     for (std::size_t i = 0; i < folds_.size(); ++i) {

@@ -22,8 +22,7 @@ inline bool needs_sends(const Request& request, int ranks) {
   return ranks > 2 && !request.flows.empty() && request.flows.front().targets.size() == 1;
 }
 
-/// Plans over `routes`, or without them over NCCL, which needs a request that crosses ranks.
-inline Plan make_plan(const Request& request, const Routes* routes, const PlanSettings& settings) {
+inline Plan draft_plan(const Request& request, const Routes* routes, const PlanSettings& settings) {
   PlanBuilder builder(request, settings);
   if (routes == nullptr) {
     NcclPlanner(builder).plan();
@@ -33,6 +32,17 @@ inline Plan make_plan(const Request& request, const Routes* routes, const PlanSe
     FlowPlanner(builder, *routes).plan();
   }
   return std::move(builder).finish();
+}
+
+/// Plans over `routes`, or without them over NCCL, which needs a request that crosses ranks.
+inline Plan make_plan(const Request& request, const Routes* routes, PlanSettings settings) {
+  // As Options::bucket_bytes promises. A rank with many senders can outgrow the planners' estimate.
+  const std::uint64_t most = 8 * std::max(settings.limits.bucket, 4 * grain);
+  for (;; settings.limits.bucket /= 2) {
+    Plan plan = draft_plan(request, routes, settings);
+    const std::uint64_t scratch = *std::max_element(plan.scratch.begin(), plan.scratch.end());
+    if (scratch <= most || settings.limits.bucket < grain) return plan;
+  }
 }
 
 }  // namespace dp::detail
