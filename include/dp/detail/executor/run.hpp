@@ -47,6 +47,24 @@ class Run {
     outcome_.failure = flight_.drain(cause);
     // The failure may have been an upload's.
     for (Program::Table& table : program_.tables) table.uploaded = false;
+    finish_commits();
+  }
+
+  /// A bucket that has replaced some ranks' inputs cannot be computed again, so the others must get
+  /// it too. Its commits follow each other, and what they read has passed the gate.
+  void finish_commits() {
+    Failure& failure = outcome_.failure.value();
+    while (commits_left_ > 0 && failure.recoverable()) {
+      const Step& step = steps_[++last_commit_];
+      const int rank = program_.plan.lanes[step.lane].rank;
+      const Queue queue = program_.tracks[step.lane].stream->queue();
+      flight_.touch(step.lane, step.bytes);
+      const bool queued = launcher_.upload_table(rank, queue).ok() &&
+                          launcher_.enqueue(last_commit_, rank, queue).ok();
+      failure = flight_.drain(failure);
+      if (!queued) return;
+      --commits_left_;
+    }
   }
 
   void issue(int index) {
@@ -77,6 +95,7 @@ class Run {
     if (gate != nullptr) {
       if (std::exchange(outcome_.committed, gate) != gate) commits_left_ = gate->commits;
       --commits_left_;
+      last_commit_ = index;
     }
     flight_.record(step.lane);
   }
@@ -175,6 +194,7 @@ class Run {
   Launcher launcher_;
   Outcome outcome_;
   int commits_left_ = 0;
+  int last_commit_ = -1;
   int host_turn_ = 0;
   std::vector<NcclOperation> group_;
   std::vector<int> group_lanes_;
