@@ -95,6 +95,10 @@ class Resources {
       }
       // A smaller plan needs less on every rank, and ranks may share this GPU.
       for (Memory& memory : scratch_) memory = {};
+      for (Program::Table& each : program.tables) {
+        each.memory = {};
+        each.uploaded = false;
+      }
       return Shortage{ranks_[rank], scratch + table.image.size()};
     }
     if (grow(staging_, Device::host(), program.plan.staging, call)) return std::nullopt;
