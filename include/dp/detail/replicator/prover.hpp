@@ -44,14 +44,14 @@ class Prover {
     return verdict;
   }
 
-  /// From both ends of the rank list, so that every link of NCCL's ring carries something.
+  /// From both ends of the rank list, so that every link of NCCL's ring carries both sizes.
   std::optional<Failure> prove_nccl() {
-    int root = 0;
-    for (const std::uint64_t bytes : sizes()) {
+    for (const int root : {0, static_cast<int>(ranks_.size()) - 1}) {
       std::vector<int> others = unlinked_.ring();
       others.erase(std::find(others.begin(), others.end(), root));
-      if (auto failure = trial(root, others, bytes, nullptr).failure) return failure;
-      root = static_cast<int>(ranks_.size()) - 1;
+      for (const std::uint64_t bytes : sizes()) {
+        if (auto failure = trial(root, others, bytes, nullptr).failure) return failure;
+      }
     }
     return std::nullopt;
   }
