@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,15 +22,12 @@ class CallerWork {
                                 std::to_string(ranks.size()) + " ranks; give one each, or none");
     }
     for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-      const Queue queue{ranks[rank], streams.empty() ? nullptr : streams[rank]};
-      inspect(queue, rank);
-      const Status status = driver.query_stream(queue);
-      if (status.ok()) continue;
-      if (!status.pending()) fail(driver, status, call, queue.device);
-      // An event, since another thread may keep the stream busy for ever.
-      marks_.push_back(make_event(driver, queue.device, call));
-      check(driver, driver.record(queue, marks_.back().get()), call, queue.device);
+      mark({ranks[rank], streams.empty() ? nullptr : streams[rank]}, rank);
     }
+  }
+  /// The same for one stream.
+  CallerWork(Driver& driver, Queue queue, const char* call) : driver_(&driver), call_(call) {
+    mark(queue, std::nullopt);
   }
 
   void wait(Duration limit) {
@@ -51,11 +49,21 @@ class CallerWork {
   }
 
  private:
-  void inspect(Queue queue, std::size_t rank) const {
+  void mark(Queue queue, std::optional<std::size_t> rank) {
+    inspect(queue, rank);
+    const Status status = driver_->query_stream(queue);
+    if (status.ok()) return;
+    if (!status.pending()) fail(*driver_, status, call_, queue.device);
+    // An event, since another thread may keep the stream busy for ever.
+    marks_.push_back(make_event(*driver_, queue.device, call_));
+    check(*driver_, driver_->record(queue, marks_.back().get()), call_, queue.device);
+  }
+
+  void inspect(Queue queue, std::optional<std::size_t> rank) const {
     bool capturing = false;
     const Status status = driver_->inspect_stream(queue, capturing);
     if (status.ok() && !capturing) return;
-    const std::string argument = "streams[" + std::to_string(rank) + "]";
+    const std::string argument = rank ? "streams[" + std::to_string(*rank) + "]" : "stream";
     if (status.is_cuda(cuda_code::invalid_handle)) {
       throw InvalidArgument(call_, argument, "is not a stream of " + to_string(queue.device));
     }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -8,19 +7,9 @@
 
 #include "dp/detail/replicator/journal_writer.hpp"
 #include "dp/detail/replicator/network.hpp"
+#include "dp/detail/replicator/task.hpp"
 
 namespace dp::detail {
-
-/// A request, and the programs that were made for it.
-struct Task {
-  struct Compiled {
-    Program program;
-    std::uint64_t generation = 0;  ///< The network's when it was made; 0 if it is of no use.
-  };
-
-  Request request;
-  std::array<Compiled, 2> compiled;  ///< Without verification, and with.
-};
 
 /// Sees an operation through: runs it, and repeats it on another route when one fails.
 class Dispatcher {
