@@ -26,8 +26,13 @@ function(dp_add_warnings target)
     "$<$<COMPILE_LANGUAGE:CXX>:${cxx}>" "$<$<COMPILE_LANGUAGE:CUDA>:${cuda}>")
 endfunction()
 
-# dp's logic is inline, so every unit that uses it pays to compile it. Merging the .cpp files of
-# each folder pays once per folder.
+# For code whose time goes into the library: full optimisation would only make it slow to build.
+function(dp_optimise_lightly target)
+  target_compile_options(${target} PRIVATE
+    "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<CONFIG:Debug>>>:-Og>")
+endfunction()
+
+# Every unit pays to parse dp's headers. Merging the .cpp files of each folder pays once per folder.
 function(dp_merge_by_folder target)
   if(NOT DP_UNITY)
     return()
@@ -58,5 +63,6 @@ function(dp_add_program_per_source)
     cmake_path(GET source STEM name)
     dp_add_program(${name} "${source}")
     target_link_libraries(${name} PRIVATE dp_common)
+    dp_optimise_lightly(${name})
   endforeach()
 endfunction()

@@ -36,7 +36,7 @@ dp_merge_by_folder(dp_test_support)
 # which are slow to optimise and gain nothing from it.
 dp_add_program(dp_tests ${case_sources})
 target_link_libraries(dp_tests PRIVATE dp_test_support Catch2::Catch2WithMain)
-target_compile_options(dp_tests PRIVATE "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<CONFIG:Debug>>>:-Og>")
+dp_optimise_lightly(dp_tests)
 dp_merge_by_folder(dp_tests)
 
 # Programs that the tests start, to watch a process exit or fork.
