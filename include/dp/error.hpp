@@ -40,6 +40,19 @@ class InvalidArgument : public Error {
   std::string argument_;
 };
 
+/// The calls that ranks made through their dp::Rank handles do not fit together.
+class Mismatch : public InvalidArgument {
+ public:
+  Mismatch(std::string_view call, int rank, const std::string& problem)
+      : InvalidArgument(call, "rank " + std::to_string(rank), problem), rank_(rank) {}
+
+  /// The rank that seems to be out of step.
+  int rank() const noexcept { return rank_; }
+
+ private:
+  int rank_;
+};
+
 /// The process cannot use a GPU that it asked for.
 class NoDevice : public Error {
  public:
@@ -74,7 +87,8 @@ class OutOfMemory : public Error {
   using Error::Error;
 };
 
-/// The caller's own earlier work outlasted Options::caller_timeout. Nothing was queued or retired.
+/// The caller's own earlier work, or the wait for another rank's call, outlasted
+/// Options::caller_timeout. Nothing was queued or retired.
 class Timeout : public Error {
  public:
   using Error::Error;

@@ -9,6 +9,7 @@
 #include "dp/detail/replicator/reduce_requests.hpp"
 #include "dp/operation.hpp"
 #include "dp/options.hpp"
+#include "dp/rank.hpp"
 #include "dp/reduction.hpp"
 #include "dp/report.hpp"
 #include "dp/split.hpp"
@@ -35,7 +36,9 @@ class Replicator {
   /// cause, if a GPU cannot be used, and TransferError if the allowed transports cannot join the
   /// ranks.
   explicit Replicator(DeviceList devices, Options options = {})
-      : engine_(std::make_shared<detail::Engine>(std::move(devices), std::move(options))) {}
+      : engine_(std::make_shared<detail::Engine>(std::move(devices), std::move(options))),
+        rendezvous_(std::make_shared<detail::Rendezvous>(engine_->ranks(),
+                                                         engine_->options().caller_timeout)) {}
 
   Replicator(Replicator&&) noexcept = default;
   Replicator& operator=(Replicator&&) noexcept = default;
@@ -47,6 +50,9 @@ class Replicator {
   int size() const { return static_cast<int>(devices().size()); }
   const DeviceList& devices() const { return engine_->ranks(); }
   const Options& options() const { return engine_->options(); }
+
+  /// The handle for the thread that drives one rank.
+  Rank rank(int index) const { return {engine_, rendezvous_, index}; }
 
   /// A snapshot. It does not wait for a running operation.
   Report report() const { return engine_->report(); }
@@ -232,6 +238,7 @@ class Replicator {
   }
 
   std::shared_ptr<detail::Engine> engine_;
+  std::shared_ptr<detail::Rendezvous> rendezvous_;
 };
 
 namespace detail {

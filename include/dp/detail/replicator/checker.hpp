@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ struct CallContext {
   Driver& driver;
   const DeviceList& ranks;
   std::uint64_t large;  ///< From this size on a tensor is not worth packing.
+  /// If set, it replaces the check of where a tensor lies, and says whether links can reach it.
+  std::function<bool(const TensorView&, const Name&)> vouch = nullptr;
 };
 
 /// Checks one call's tensors against the machine and against each other. It remembers nothing
@@ -69,13 +72,16 @@ class Checker {
       const Tensors tensors = all[rank];
       check_rows(tensors, rows, name[rank]);
       for (std::size_t i = 0; i < rows; ++i) {
-        check_form(tensors[i], tensors.name(name[rank], i));
-        if (tensors[i].device() == context_.ranks[rank]) continue;
-        tensors.name(name[rank], i)
-            .refuse("is on " + to_string(tensors[i].device()) + ", but rank " +
-                    std::to_string(rank) + " is " + to_string(context_.ranks[rank]));
+        check_on_rank(tensors[i], rank, tensors.name(name[rank], i));
       }
     }
+  }
+
+  void check_on_rank(const TensorView& view, std::size_t rank, const Name& name) const {
+    check_form(view, name);
+    if (view.device() == context_.ranks[rank]) return;
+    name.refuse("is on " + to_string(view.device()) + ", but rank " + std::to_string(rank) +
+                " is " + to_string(context_.ranks[rank]));
   }
 
   static void check_rows(const Tensors& tensors, std::size_t rows, const Name& name) {
@@ -128,6 +134,7 @@ class Checker {
 
   /// Whether links, or for host memory the copy engines, can reach the view.
   bool check_memory(const TensorView& view, const Bounds& bounds, const Name& name) {
+    if (context_.vouch) return context_.vouch(view, name);
     // Neighbours in a list often share an allocation.
     if (bounds.begin < found_.begin || bounds.end > found_.end) {
       check(context_.driver, context_.driver.locate(resolve(bounds.begin, false, nullptr), found_),
