@@ -2,7 +2,6 @@
 
 #include <strings.h>
 
-#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
@@ -15,7 +14,6 @@
 namespace dp::detail::gpu {
 namespace {
 
-constexpr const char* default_nccl = "libnccl.so.2";
 constexpr int first_nonblocking = 21400;
 constexpr int first_sharing_gpus = 23000;
 
@@ -39,22 +37,6 @@ std::string version_text(int version) {
   const int scale = version < 10000 ? 1000 : 10000;  // The encoding changed with 2.9.
   return std::to_string(version / scale) + "." + std::to_string(version % scale / 100) + "." +
          std::to_string(version % 100);
-}
-
-std::string file_of(const void* symbol) {
-  Dl_info home{};
-  if (symbol == nullptr || dladdr(symbol, &home) == 0 || home.dli_fname == nullptr) return "";
-  return home.dli_fname;
-}
-
-void* open_nccl(const std::string& path) {
-  constexpr int mode = RTLD_NOW | RTLD_LOCAL;
-  if (void* library = dlopen(default_nccl, mode | RTLD_NOLOAD)) return library;
-  // A framework may carry NCCL under another name.
-  if (const std::string file = file_of(dlsym(RTLD_DEFAULT, "ncclGetVersion")); !file.empty()) {
-    if (void* library = dlopen(file.c_str(), mode | RTLD_NOLOAD)) return library;
-  }
-  return dlopen(path.empty() ? default_nccl : path.c_str(), mode);
 }
 
 /// Fills `api` as far as it can, and returns the problem if there is one.
@@ -91,11 +73,9 @@ NcclLibrary find_nccl(const std::string& path) {
 
   auto api = std::make_unique<Nccl>();
   api->path = path.empty() ? default_nccl : path;
-  void* library = open_nccl(path);
-  if (library == nullptr) {
-    const char* cause = dlerror();
-    return {"NCCL could not be loaded: " + (cause != nullptr ? cause : api->path), "", 0};
-  }
+  std::string problem;
+  void* library = open_nccl(path, problem);
+  if (library == nullptr) return {"NCCL could not be loaded: " + problem, "", 0};
   NcclLibrary found;
   found.problem = bind_nccl(library, *api);
   found.path = api->path;
@@ -115,22 +95,6 @@ const Nccl* loaded_nccl() noexcept { return the_nccl; }
 std::string nccl_settings_problem() {
   if (!setting_is("NCCL_COMM_BLOCKING", 1)) return "";
   return "NCCL_COMM_BLOCKING=1 is set, so a call that hangs could not be aborted";
-}
-
-std::string describe_nccl(int code) {
-  static constexpr std::array<const char*, 9> meanings{
-      "ncclSuccess: no error",
-      "ncclUnhandledCudaError: a CUDA call failed inside NCCL",
-      "ncclSystemError: a system call failed inside NCCL",
-      "ncclInternalError: one of NCCL's own checks failed",
-      "ncclInvalidArgument: NCCL refused an argument",
-      "ncclInvalidUsage: NCCL does not allow this use",
-      "ncclRemoteError: another rank or the network failed",
-      "ncclInProgress: not finished yet",
-      "ncclTimeout: NCCL's own time limit passed",
-  };
-  const auto index = static_cast<std::size_t>(code);
-  return index < meanings.size() ? meanings[index] : "an unknown NCCL result";
 }
 
 NcclLibrary CudaDriver::load_nccl(const std::string& path) {

@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "nccl_library.hpp"
+
 namespace dp::detail::gpu {
 
 /// What dp calls in NCCL.
@@ -29,8 +31,5 @@ const Nccl* loaded_nccl() noexcept;
 
 /// Why NCCL's settings rule it out; empty if they do not.
 std::string nccl_settings_problem();
-
-/// The name and meaning of an ncclResult_t, whether or not NCCL is there.
-std::string describe_nccl(int code);
 
 }  // namespace dp::detail::gpu

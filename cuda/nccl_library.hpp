@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+// Finding the real NCCL. Without nccl.h, because the stand-in declares those functions itself.
+
+namespace dp::detail::gpu {
+
+inline constexpr const char* default_nccl = "libnccl.so.2";
+
+/// The stand-in makes itself known, under whatever file name, by what its ncclGetErrorString says
+/// for a result that NCCL does not have.
+inline constexpr int stand_in_question = 15;
+inline constexpr const char* stand_in_answer = "dp's stand-in for NCCL";
+
+/// A handle to the NCCL in the process, or else to `path` or the default; never to the stand-in.
+/// If it is null, `problem` says why.
+void* open_nccl(const std::string& path, std::string& problem);
+
+/// The file that holds a symbol; empty if unknown.
+std::string file_of(const void* symbol);
+
+/// The name and meaning of an ncclResult_t, whether or not NCCL is there.
+const char* describe_nccl(int code) noexcept;
+
+}  // namespace dp::detail::gpu
