@@ -1,0 +1,59 @@
+#include <catch2/catch_test_macros.hpp>
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+
+#include "dp/report.hpp"
+#include "faults/episode.hpp"
+
+namespace dp::test {
+namespace {
+
+std::uint64_t campaign_setting(const char* name, std::uint64_t otherwise) {
+  const char* text = std::getenv(name);
+  if (text == nullptr || *text == '\0') return otherwise;
+  const char* end = text + std::strlen(text);
+  std::uint64_t number = 0;
+  const auto [stop, error] = std::from_chars(text, end, number);
+  if (error != std::errc() || stop != end) FAIL(name << " must be a number, not " << text);
+  return number;
+}
+
+}  // namespace
+
+TEST_CASE("random machines with random faults give right bytes or an excused error", "[campaign]") {
+  constexpr std::uint64_t usual_seeds = 2000;
+  constexpr int most_failures = 10;
+  const std::uint64_t first = campaign_setting("DP_CAMPAIGN_FIRST", 1);
+  const std::uint64_t seeds = campaign_setting("DP_CAMPAIGN_SEEDS", usual_seeds);
+  REQUIRE(seeds > 0);
+
+  Tally tally;
+  int failures = 0;
+  for (std::uint64_t seed = first; seed - first < seeds && failures < most_failures; ++seed) {
+    INFO("Replay with DP_CAMPAIGN_FIRST=" << seed
+                                          << " DP_CAMPAIGN_SEEDS=1 dp_tests 'random mach*'");
+    const std::string problem = play_episode(seed, tally);
+    INFO(problem);
+    failures += problem.empty() ? 0 : 1;
+    CHECK(problem.empty());
+  }
+  for (const auto& [what, count] : tally) std::cout << count << ' ' << what << '\n';
+  if (seeds < usual_seeds || failures > 0) return;
+
+  std::vector<std::string> wanted{"NoDevice", "OutOfMemory", "Timeout", "TransferError",
+                                  "Unrecoverable"};
+  for (const Transport transport : all_transports) wanted.emplace_back(to_string(transport));
+  for (int i = 0; i <= static_cast<int>(Fallback::Cause::staging_pageable); ++i) {
+    const auto cause = static_cast<Fallback::Cause>(i);
+    // No lasting fault causes a retry; failing one driver call does, in the other test.
+    if (cause != Fallback::Cause::retry) wanted.emplace_back(to_string(cause));
+  }
+  for (const std::string& what : wanted) {
+    INFO("The campaign should reach " << what);
+    CHECK(tally[what] > 0);
+  }
+}
+
+}  // namespace dp::test

@@ -1,0 +1,124 @@
+#include <catch2/catch_test_macros.hpp>
+#include <optional>
+#include <set>
+
+#include "dp/replicator.hpp"
+#include "faults/audit.hpp"
+#include "faults/trial.hpp"
+
+namespace dp::test {
+namespace {
+
+/// Construction and five operations on three GPUs, of which one driver call fails.
+class InterruptedRun {
+ public:
+  InterruptedRun(const std::vector<Transport>& transports, std::uint64_t failing_call)
+      : machine_("gtx1080ti-x3", 7), rig_(machine_) {
+    machine_.fail_call(failing_call);
+    Options options = rig_.options();
+    options.transports = transports;
+    options.bucket_bytes = 1024;
+    options.verify_every = 2;
+    if (attempt([&] { replicator_.emplace(rig_.devices(), options); })) {
+      note(leftovers(machine_));
+      replicator_.emplace(rig_.devices(), options);
+    }
+    operate(Op::broadcast, false, Trial::Style::allocating);
+    operate(Op::all_reduce, true, Trial::Style::plain);
+    operate(Op::reduce_scatter, true, Trial::Style::prepared);
+    operate(Op::scatter, false, Trial::Style::started);
+    operate(Op::reduce, false, Trial::Style::plain);
+    for (const Fallback& fallback : replicator_->report().fallbacks) causes.insert(fallback.cause);
+    replicator_.reset();
+    note(misconduct(machine_) + leftovers(machine_));
+    failed_call = machine_.failed_call();
+  }
+
+  std::string problems;
+  std::string error;  ///< What dp threw, if it did.
+  std::string failed_call;
+  std::set<Fallback::Cause> causes;
+
+ private:
+  void note(const std::string& problem) { problems += problem.empty() ? "" : problem + "\n"; }
+
+  /// Whether the call threw. A failure that passes is never unrecoverable, or the caller's fault.
+  template <class Call>
+  bool attempt(Call call) {
+    const auto caught = [this](const Error& thrown) {
+      if (!error.empty() || machine_.failed_call().empty()) note("an error without a cause");
+      error += thrown.what();
+      return true;
+    };
+    try {
+      call();
+    } catch (const NoDevice& thrown) {
+      return caught(thrown);
+    } catch (const OutOfMemory& thrown) {
+      return caught(thrown);
+    } catch (const TransferError& thrown) {
+      return caught(thrown);
+    }
+    return false;
+  }
+
+  void operate(Op op, bool in_place, Trial::Style style) {
+    Trial::Call call{op, {{DType::float16, {9, 31}}}, op != Op::scatter};
+    if (call.list) call.forms.push_back({DType::int32, {6, 130}});
+    call.root = op == Op::reduce ? Spec::host : 1;
+    call.in_place = in_place;
+    call.style = style;
+    Trial trial(rig_, dice_, call);
+    machine_.enqueue(
+        1, nullptr, [] {}, std::chrono::milliseconds(1));
+    if (attempt([&] { trial.run(*replicator_, {}); })) {
+      machine_.synchronize(1, nullptr);
+      if (!machine_.idle()) note("work is in flight after an error");
+      note(trial.damage(false));
+      trial.run(*replicator_, {});
+    }
+    note(trial.wrong_results());
+  }
+
+  sim::Machine machine_;
+  Rig rig_;
+  Dice dice_{3};
+  std::optional<Replicator> replicator_;
+};
+
+}  // namespace
+
+TEST_CASE("any one driver call may fail", "[campaign]") {
+  using Order = std::vector<Transport>;
+  std::set<std::string> failed_calls;
+  std::set<Fallback::Cause> causes;
+  for (const Order& order : {Order{Transport::nccl, Transport::p2p, Transport::staged},
+                             Order{Transport::p2p, Transport::staged}}) {
+    int failures = 0;
+    for (std::uint64_t call = 1; failures < 5; ++call) {
+      INFO("Call " << call << " with " << to_string(order.front()) << " first");
+      const InterruptedRun run(order, call);
+      INFO(run.failed_call << " failed. " << run.error);
+      CHECK(run.problems == "");
+      failures += run.problems.empty() ? 0 : 1;
+      if (run.failed_call.empty()) break;
+      // The host can take over from a link or from NCCL, so their failures reach no caller.
+      if (mentions(run.failed_call, "nccl") || mentions(run.failed_call, "PeerAsync") ||
+          mentions(run.failed_call, "PeerAccess") || run.failed_call == "cudaHostAlloc") {
+        CHECK(run.error == "");
+      }
+      failed_calls.insert(run.failed_call);
+      causes.insert(run.causes.begin(), run.causes.end());
+    }
+  }
+  for (const char* call :
+       {"cudaSetDevice", "cudaMalloc", "cudaHostAlloc", "cudaFree", "cudaDeviceEnablePeerAccess",
+        "cudaMemcpyAsync", "cudaMemcpyPeerAsync", "cudaEventRecord", "cudaEventQuery",
+        "cudaStreamWaitEvent", "ncclCommInitRankConfig", "ncclGroupEnd", "ncclCommAbort"}) {
+    INFO(call);
+    CHECK(failed_calls.count(call) == 1);
+  }
+  CHECK(causes.count(Fallback::Cause::retry) == 1);
+}
+
+}  // namespace dp::test

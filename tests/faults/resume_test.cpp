@@ -1,0 +1,96 @@
+// In-place reductions that are interrupted. A sum that took a committed bucket for input again
+// would be wrong, so right bytes show that it resumed at the right place.
+
+#include "faults/scene.hpp"
+
+namespace dp::test {
+namespace {
+
+/// Many buckets, in several tensors.
+Spec long_reduction() {
+  Spec spec{GENERATE(Op::all_reduce, Op::reduce, Op::reduce_scatter),
+            {{DType::int32, {40000}}, {DType::float16, {300}}, {DType::float32, {30000}}}};
+  spec.in_place = true;
+  return spec;
+}
+
+}  // namespace
+
+TEST_CASE("an in-place reduction resumes where NCCL failed", "[faults]") {
+  const auto [fault, carriers] = GENERATE(table<std::string, std::string>({
+      {"nccl-op@1", "nccl+p2p"},
+      {"nccl-async@1", "nccl+p2p"},
+      {"nccl-hang@1", "nccl+staged"},
+  }));
+  Scene scene("k80-x4");
+  scene.machine.inject(fault_after(fault, GENERATE(2, 11)));
+  CHECK(scene.run(long_reduction()) == carriers);
+  CHECK(scene.report().fallback_count == 1);
+}
+
+TEST_CASE("an in-place reduction resumes where a link failed or lied", "[faults]") {
+  const bool lies = GENERATE(false, true);
+  Scene scene("gtx1080ti-x2");
+  scene.machine.inject(fault_after(lies ? "peer-corrupt@1" : "peer-error@1", GENERATE(20, 33)));
+  scene.options.transports = without_nccl;
+  scene.options.verify_every = lies ? 1 : 0;
+  CHECK(scene.run(long_reduction()) == "p2p+staged");
+  CHECK(scene.fallbacks() == (lies ? "peer-corrupt 0-1" : "peer-error 0-1"));
+}
+
+TEST_CASE("an in-place reduction resumes where a step through the host failed", "[faults]") {
+  Scene scene("gtx1080ti-x3");
+  scene.options.transports = {Transport::staged};
+  const Exercise exercise(scene.rig, long_reduction());
+  const Operation operation = exercise.prepare(scene.replicator());
+  const std::uint64_t start = scene.machine.statistics().driver_calls;
+  operation.run();
+  const std::uint64_t calls = scene.machine.statistics().driver_calls - start;
+  // Neighbouring calls take in every kind of step, commits too.
+  for (std::uint64_t call = calls / 2; call < calls / 2 + 120; call += 3) {
+    exercise.refill();
+    scene.machine.fail_call(call);
+    operation.run();
+    INFO(scene.machine.failed_call());
+    REQUIRE(exercise.errors() == "");
+    CHECK(scene.fallbacks() == "retry");
+  }
+}
+
+TEST_CASE("an in-place reduction resumes twice in one call", "[faults]") {
+  Scene scene("gtx1080ti-x2");
+  scene.machine.inject(fault_after("nccl-op@1", 5));
+  scene.machine.inject(fault_after("peer-error@1", 20));
+  CHECK(scene.run(long_reduction()) == "nccl+p2p+staged");
+}
+
+TEST_CASE("an in-place reduction that cannot finish says how much it replaced", "[faults]") {
+  const bool hangs = GENERATE(false, true);
+  Scene scene("gtx1080ti-x2");
+  scene.machine.inject(fault_after(hangs ? "peer-hang@1" : "peer-error@1", 30));
+  scene.options.transports = {Transport::p2p};
+  const std::vector<Buffer> tensors = scene.rig.buffers(DType::int32, {50000});
+  const Bytes sum =
+      reduce({tensors[0].written(), tensors[1].written()}, DType::int32, Reduction::sum);
+  const auto call = [&] { scene.replicator().all_reduce(tensors); };
+
+  std::uint64_t committed = 0;
+  if (hangs) {
+    committed = thrown_by<Unrecoverable>(call).committed_bytes();
+  } else {
+    const std::string message = thrown_by<TransferError>(call).what();
+    committed = std::stoull(message.substr(message.find("Up to ") + 6));
+  }
+  REQUIRE(committed > 0);
+  REQUIRE(committed < sum.size());
+  scene.machine.drain();
+  for (const Buffer& tensor : tensors) {
+    Bytes expected = tensor.written();
+    std::copy_n(sum.begin(), committed, expected.begin());
+    // A commit that was queued may be stuck behind the hung copy.
+    if (hangs) std::copy_n(tensor.read().begin(), committed, expected.begin());
+    CHECK(tensor.differs_from(expected) == "");
+  }
+}
+
+}  // namespace dp::test

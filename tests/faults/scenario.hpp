@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "dp/options.hpp"
+#include "dp/sim.hpp"
+#include "faults/dice.hpp"
+
+namespace dp::test {
+
+/// A machine, what is wrong with it, and how dp is set up on it.
+struct Scenario {
+  sim::Description machine;
+  DeviceList ranks;
+  Options options;  ///< Without a backend or a log.
+  std::vector<sim::Fault> faults;
+  std::optional<std::pair<Device, Device>> callers_link;  ///< Enabled before dp starts.
+  int operations = 0;
+  int elements = 0;  ///< About the most in one tensor.
+};
+
+Scenario draw_scenario(Dice& dice, std::uint64_t seed);
+
+/// Whether the fault corrupts data in a way that no proof can see.
+bool escapes_proofs(const sim::Fault& fault, const Scenario& scenario);
+
+/// Several lines.
+std::string to_string(const Scenario& scenario);
+
+}  // namespace dp::test

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dp/tensor.hpp"
+#include "faults/dice.hpp"
+#include "faults/oracle.hpp"
+#include "support/exercise.hpp"
+
+namespace dp::test {
+
+/// One operation in which every tensor has a layout, a kind of memory and an alignment of its own.
+/// Unlike an Exercise, it can also judge what a call that failed has left behind.
+class Trial {
+ public:
+  enum class Style : std::uint8_t { plain, prepared, started, allocating };
+
+  struct Call {
+    Op op = Op::broadcast;
+    std::vector<Form> forms;
+    bool list = false;
+    int root = 0;  ///< A rank, or Spec::host.
+    int dim = 0;
+    Reduction reduction = Reduction::sum;
+    bool in_place = false;
+    Style style = Style::plain;
+  };
+
+  static Call draw(Dice& dice, int ranks, int most_elements);
+  Trial(Rig& rig, Dice& dice, Call call);
+
+  const Call& call() const { return call_; }
+  std::string text() const;
+  Demand demand() const;
+
+  void run(Replicator& replicator, const Streams& streams);
+
+  // Each of these is empty, or says what is wrong.
+
+  /// The targets hold the reference's result, and nothing else has changed.
+  std::string wrong_results() const;
+  /// Guards and gaps are untouched, and so are the inputs, unless they may be `replaced` in place.
+  std::string damage(bool replaced) const;
+  /// Every target of an all-reduce holds the same bytes.
+  std::string disagreement() const;
+  /// Every target lies within one of the buffers.
+  std::string not_among(const std::vector<Unrecoverable::Buffer>& buffers) const;
+
+ private:
+  /// A buffer, or a slice of one along the call's dimension.
+  struct Argument {
+    Buffer buffer;
+    std::optional<std::int64_t> start = std::nullopt;
+    std::int64_t length = 0;
+    bool shared = false;  // Its buffer is on both sides.
+    Bytes values = {};    // What a source holds, or what a target should.
+  };
+  using Arguments = std::vector<std::vector<Argument>>;  // By rank, or the root alone; by form.
+
+  void add_row(Dice& dice, const Form& form);
+  Buffer draw_buffer(Dice& dice, int rank, DType dtype, const Shape& shape, bool writable);
+  TensorView view(const Argument& argument) const;
+  TensorLists views(const Arguments& arguments) const;
+  /// All of the argument's buffer, once the argument holds its values.
+  Bytes filled(const Argument& argument) const;
+  void run_allocating(Replicator& replicator, const Streams& streams);
+
+  Rig& rig_;
+  Call call_;
+  Arguments sources_;
+  Arguments targets_;
+  std::vector<std::vector<Tensor>> allocated_;  // What dp returned in place of the targets.
+};
+
+}  // namespace dp::test

@@ -1,0 +1,87 @@
+#include <algorithm>
+
+#include "faults/scene.hpp"
+
+namespace dp::test {
+
+TEST_CASE("a peer copy that hangs in its proof is reported by link, in time", "[faults]") {
+  Scene scene("k80-x4", "peer-hang:1-2");
+  const auto error = thrown_by<Unrecoverable>([&] { scene.replicator(); });
+  CHECK(error.devices() == std::vector<Device>{1, 2});
+  CHECK_THAT(error.what(), ContainsSubstring("DP_AVOID_LINKS=1-2"));
+  CHECK(scene.machine.now() < scene.options.transfer_timeout + std::chrono::seconds(1));
+
+  Scene restarted("k80-x4", "peer-hang:1-2");
+  restarted.options.avoid_links = {{1, 2}};
+  CHECK(restarted.run() == "p2p");
+}
+
+TEST_CASE("a peer copy that hangs in mid-operation is blamed on its own link", "[faults]") {
+  // Every link of a line is needed, and work piles up behind the one that hangs.
+  sim::Description line = sim::uniform(4, {LinkKind::sys, 0, false});
+  for (int gpu = 0; gpu < 3; ++gpu) line.connect(gpu, gpu + 1, {LinkKind::nvlink, 1, true});
+  const int low = GENERATE(0, 1, 2);
+  const std::string link = std::to_string(low) + "-" + std::to_string(low + 1);
+  Scene scene(line, "peer-hang:" + link + "@1");
+  scene.options.transports = without_nccl;
+  const Exercise exercise(scene.rig, on_integers(GENERATE(from_range(all_ops)), 100000));
+  const auto error = thrown_by<Unrecoverable>([&] { exercise.run(scene.replicator()); });
+  CHECK_THAT(error.what(), ContainsSubstring("DP_AVOID_LINKS=" + link));
+  CHECK(scene.machine.now() < scene.options.transfer_timeout + std::chrono::seconds(1));
+}
+
+TEST_CASE("what cannot be recovered names the unsafe buffers, and ends all use", "[faults]") {
+  const auto [fault, code, nccl] = GENERATE(table<std::string, int, bool>({
+      {"peer-hang@1", 0, false},
+      {"sticky@1", 700, false},
+      {"sticky@1", 700, true},
+      {"device-lost:2@1", 999, false},
+      {"device-lost:2@1", 999, true},
+  }));
+  INFO(fault << (nccl ? " with NCCL" : ""));
+  Scene scene("k80-x4");
+  scene.machine.inject(fault_after(fault, GENERATE(0, 1, 2)));
+  if (!nccl) scene.options.transports = without_nccl;
+  const Buffer source = scene.rig.buffer(0, DType::int32, {5000});
+  // Pool memory passes through scratch, so every GPU gets several calls.
+  const std::vector<Buffer> targets = scene.rig.buffers(DType::int32, {5000}, {{}, Memory::pool});
+  Operation operation = scene.replicator().prepare_broadcast(source, targets);
+  Tensor tensor = Tensor::empty(1, DType::int32, {4}, scene.options.backend);
+
+  const auto error = thrown_by<Unrecoverable>([&] { operation.run(); });
+  CHECK(error.code() == code);
+  CHECK(scene.machine.now() < scene.options.transfer_timeout + std::chrono::seconds(1));
+  CHECK(source.changes() == "");
+  const auto& unsafe = error.unsafe_buffers();
+  CHECK(unsafe.size() == targets.size());
+  for (const Buffer& target : targets) {
+    CHECK(std::any_of(unsafe.begin(), unsafe.end(), [&](const Unrecoverable::Buffer& buffer) {
+      return buffer.device == target.device() && buffer.data == target.data() &&
+             buffer.bytes == target.bytes();
+    }));
+  }
+
+  const sim::Statistics before = scene.machine.statistics();
+  CHECK_THROWS_AS(operation.run(), Unrecoverable);
+  CHECK_THROWS_AS(operation.start().wait(), Unrecoverable);
+  CHECK_THROWS_AS(scene.replicator().broadcast(source, targets), Unrecoverable);
+  CHECK_THROWS_AS(scene.replicator().reprobe(), Unrecoverable);
+  CHECK_THROWS_AS(Replicator({0}, scene.options), Unrecoverable);
+  CHECK(scene.report().operations == 0);
+  // A free would wait behind the hung work.
+  operation = {};
+  tensor = {};
+  scene.stop();
+  CHECK(scene.machine.statistics().driver_calls == before.driver_calls);
+  CHECK(scene.machine.now() == before.time);
+}
+
+TEST_CASE("an unrecoverable error that nobody waits for goes to the log", "[faults]") {
+  Scene scene("k80-x4", "device-lost:1@1");
+  const Exercise exercise(scene.rig, {});
+  static_cast<void>(exercise.prepare(scene.replicator()).start());
+  REQUIRE_FALSE(scene.log.empty());
+  CHECK_THAT(scene.log.back(), ContainsSubstring("nobody waited") && ContainsSubstring("999"));
+}
+
+}  // namespace dp::test
