@@ -25,8 +25,10 @@ class FlowPlanner {
     std::uint64_t largest = 0;
     for (const Flow& flow : flows_) {
       trees_.push_back(trees_for(flow));
-      const Tree& tree = trees_.back().front();
-      const int stages = stages_of(tree, routes_.ranks());
+      const std::vector<Tree>& trees = trees_.back();
+      // Trees that take turns share the root's port, so the pipeline fills by whole rounds of them.
+      const int stages =
+          std::max(stages_of(trees.front(), routes_.ranks()), static_cast<int>(trees.size()));
       lists.push_back(cut(flow.sections, 0, [&](const Stretch& section) {
         const bool direct =
             direct_address(flow.source, section) && all_direct(flow.targets, section);

@@ -19,13 +19,15 @@ class FoldPlanner {
     for (const Fold& fold : folds_) bytes_ += bytes_of(fold.sections);
     small_ = bytes_ <= small_transfer;
     rotating_ = folds_.front().outputs.size() > 1 && !small_;
+    lapping_ = rotating_ && routes.linked() && !routes.connected();
     owners_ = rotating_ ? routes.ring().size() : folds_.size();
   }
 
   void plan() {
     const PlanSettings& settings = builder_.settings();
-    // Two chunks per rank: one travels while the other is being folded.
-    const std::size_t wave = wave_size(2 * routes_.ring().size(), settings.limits);
+    // Two chunks per rank: one travels while the other is being folded. A hop through the host
+    // is two copies, so it takes twice as many to keep the peer links beside it busy.
+    const std::size_t wave = wave_size((lapping_ ? 4 : 2) * routes_.ring().size(), settings.limits);
     const std::uint64_t limit = chunk_limit(wave);
     std::vector<std::vector<Stretch>> lists;
     for (std::size_t i = 0; i < folds_.size(); ++i) {
@@ -76,7 +78,11 @@ class FoldPlanner {
     if (!fresh) return entry->second;
     const bool star = small_ || (owners_ > 1 && routes_.uniform());
     Trees& trees = entry->second;
-    trees.inward = star ? routes_.shortest(owner, routes_.ring()) : routes_.chain(owner, false);
+    if (star) {
+      trees.inward = routes_.shortest(owner, routes_.ring());
+    } else {
+      trees.inward = lapping_ ? routes_.lap(owner) : routes_.chain(owner, false);
+    }
     if (fold.outputs.size() > 1) {
       trees.outward = star ? trees.inward : routes_.chain(owner, true);
     } else if (fold.outputs.front().rank == host_rank) {
@@ -135,6 +141,7 @@ class FoldPlanner {
   std::uint64_t bytes_ = 0;
   bool small_ = false;
   bool rotating_ = false;
+  bool lapping_ = false;  // The ring mixes peer copies with hops through the host.
   std::size_t owners_ = 1;
   std::map<int, Trees> trees_;  // By owner.
 };

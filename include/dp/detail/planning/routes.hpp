@@ -111,6 +111,18 @@ class Routes {
     return tree;
   }
 
+  /// Strictly along the ring, through the host at every gap. Laps from all roots load the ranks
+  /// evenly, where chains would pile up on the rank by which they enter an island. Its staged hops
+  /// have several senders, so it serves to converge and not to spread.
+  Tree lap(int root) const {
+    const std::vector<int> order = in_ring_order(root, ring_);
+    Tree tree;
+    for (std::size_t i = 1; i < order.size(); ++i) {
+      tree.push_back({order[i - 1], order[i], rates_[order[i - 1]][order[i]] == 0});
+    }
+    return tree;
+  }
+
   /// On a fast mesh: the root sends to one rank, which sends to the others. With the relay
   /// changing from chunk to chunk, every link carries a share and no path is longer than two hops.
   Tree relayed(int root, std::size_t turn) const {
