@@ -127,8 +127,14 @@ Shape listed_shape(const std::string& cell) {
   return shape;
 }
 
-/// Whether a cell spells `bytes`, with any marks between thousands or with zero decimals.
+/// Whether a cell spells `bytes`, with any marks between thousands, zero decimals or an exponent.
 bool spells_bytes(std::string cell, std::uint64_t bytes) {
+  if (cell.find_first_of("eE") != std::string::npos) {
+    replace_everywhere(cell, ",", ".");
+    std::istringstream text(cell);
+    double value = 0;
+    return text >> value && text.eof() && value == static_cast<double>(bytes);
+  }
   const std::size_t mark = cell.find_last_not_of('0');
   if (mark != std::string::npos && (cell[mark] == '.' || cell[mark] == ',') &&
       cell.size() - mark != 4) {

@@ -19,6 +19,7 @@ TEST_CASE("A tensor list reads the same however it was saved", "[tensor_list]") 
       "name\tdtype\tshape\tbytes\nw\tfloat32\t64x8\t2048\nn\tint64\tscalar\t8\n",
       "\xEF\xBB\xBFname,dtype,shape,bytes\r\nw,float32,64x8,2048\r\n\r\n,,,\r\nn,int64,scalar,8",
       "name;dtype;shape;bytes;\rw;float32;64x8;2.048;\rn;int64;scalar;8,00;\r",
+      "name|dtype|shape|bytes\nw|float32|64x8|2.048E+03\nn|int64|scalar|8e0\n",
       "My model\n\n  name dtype    shape  bytes\n  w    float32\t64x8   2048 \nn int64 scalar 8\n",
       "Bytes, Shape, note, Name, DType\n\"2,048\", 64 X 8, a, \"w\", FLOAT32\n8, Scalar, , n, "
       "int64",
