@@ -20,6 +20,8 @@ set_target_properties(dp_headers PROPERTIES EXPORT_NAME headers)
 install(TARGETS dp dp_headers EXPORT dpTargets)
 install(EXPORT dpTargets NAMESPACE dp:: DESTINATION "${dp_package_dir}")
 install(DIRECTORY include/dp TYPE INCLUDE)
+install(DIRECTORY src/torch DESTINATION "${dp_package_dir}" PATTERN CMakeLists.txt EXCLUDE)
+install(FILES cmake/Torch.cmake DESTINATION "${dp_package_dir}")
 
 configure_file(cmake/dpConfig.cmake.in package/dpConfig.cmake @ONLY)
 write_basic_package_version_file(package/dpConfigVersion.cmake COMPATIBILITY SameMinorVersion)

@@ -2,6 +2,7 @@
 
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"
      "${PROJECT_SOURCE_DIR}/include/*.hpp")
+list(FILTER headers EXCLUDE REGEX "^dp/torch")  # These need LibTorch.
 foreach(header IN LISTS headers)
   set(unit "${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp")
   file(CONFIGURE OUTPUT "${unit}" CONTENT "#include <${header}>\n")

@@ -30,7 +30,10 @@ else()
   set(source_of_dp "-DDP_GIT_URL=file://${WORK_DIR}/repository")
 endif()
 
-run("${CMAKE_COMMAND}" -S "${CMAKE_CURRENT_LIST_DIR}/consumer" -B "${WORK_DIR}/build"
+if(NOT CONSUMER_DIR)
+  set(CONSUMER_DIR "${CMAKE_CURRENT_LIST_DIR}/consumer")
+endif()
+run("${CMAKE_COMMAND}" -S "${CONSUMER_DIR}" -B "${WORK_DIR}/build"
     -G "${GENERATOR}" -C "${CACHE_FILE}" "${source_of_dp}")
 run("${CMAKE_COMMAND}" --build "${WORK_DIR}/build" --parallel 1)
 run("${CMAKE_COMMAND}" --build "${WORK_DIR}/build" --target run_consumer)

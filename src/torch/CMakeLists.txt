@@ -1,0 +1,37 @@
+# Finding LibTorch rewrites the CUDA flags of the folder that does it, so that is a folder of its
+# own, and dp's other users of LibTorch are added from here.
+if(NOT TARGET torch)
+  # This folder has no kernels. Without a list, LibTorch builds a program to ask the GPUs.
+  set(TORCH_CUDA_ARCH_LIST 8.0)
+  unset(CMAKE_CUDA_ARCHITECTURES)
+  find_package(Torch REQUIRED)
+endif()
+if(Torch_VERSION AND Torch_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "dp::torch needs LibTorch 2.11 or later, and found ${Torch_VERSION}.")
+endif()
+
+include("${PROJECT_SOURCE_DIR}/cmake/Torch.cmake")
+dp_add_torch_adapter("${CMAKE_CURRENT_SOURCE_DIR}")
+dp_add_warnings(dp_torch)
+
+# Adds a program that is built only on request, since each takes long.
+function(dp_add_torch_program name)
+  dp_add_program(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE dp::torch)
+  # Their time goes into LibTorch's and dp's compiled code.
+  target_compile_options(${name} PRIVATE -O0)
+  set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+endfunction()
+
+if(DP_BUILD_TESTS)
+  target_compile_options(dp_torch PRIVATE "$<$<NOT:$<CONFIG:Debug>>:-O1>")
+  add_subdirectory("${PROJECT_SOURCE_DIR}/tests/torch" "${PROJECT_BINARY_DIR}/torch-tests")
+endif()
+if(DP_BUILD_EXAMPLES)
+  dp_add_torch_program(dp_torch_dcgan "${PROJECT_SOURCE_DIR}/examples/torch/dcgan.cpp")
+endif()
+if(DP_BUILD_BENCHMARKS AND DP_WITH_CUDA)
+  dp_require_cli11()
+  dp_add_torch_program(dp_torch_bench "${PROJECT_SOURCE_DIR}/bench/torch/resnet_bench.cpp")
+  target_link_libraries(dp_torch_bench PRIVATE CLI11::CLI11)
+endif()
