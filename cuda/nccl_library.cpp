@@ -66,7 +66,7 @@ std::string file_of(const void* symbol) {
   return home.dli_fname;
 }
 
-const char* describe_nccl(int code) noexcept {
+const char* nccl_meaning(int code) noexcept {
   static constexpr std::array<const char*, 9> meanings{
       "ncclSuccess: no error",
       "ncclUnhandledCudaError: a CUDA call failed inside NCCL",

@@ -21,6 +21,7 @@ void* open_nccl(const std::string& path, std::string& problem);
 std::string file_of(const void* symbol);
 
 /// The name and meaning of an ncclResult_t, whether or not NCCL is there.
-const char* describe_nccl(int code) noexcept;
+const char* nccl_meaning(int code) noexcept;
+inline std::string describe_nccl(int code) { return nccl_meaning(code); }
 
 }  // namespace dp::detail::gpu
