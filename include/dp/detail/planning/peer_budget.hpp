@@ -26,7 +26,8 @@ class PeerBudget {
   /// `taken` has the slots that each GPU is known to have lost already.
   PeerBudget(const Topology& topology, std::vector<std::vector<LinkPrice>> prices,
              std::vector<int> taken, int cap)
-      : prices_(std::move(prices)),
+      : topology_(topology),
+        prices_(std::move(prices)),
         taken_(std::move(taken)),
         cap_(cap),
         offered_(taken_.size(), std::vector<double>(taken_.size())),
@@ -67,10 +68,15 @@ class PeerBudget {
   /// The cap for GPUs whose whole island fits a full mesh, and the sparse one for the rest.
   std::vector<int> mesh_limits() const {
     std::vector<int> wanted = taken_;
-    for (const auto& [a, b] : best_first_) {
-      if (prices_[a][b] != LinkPrice::slot) continue;
-      ++wanted[a];
-      ++wanted[b];
+    for (int a = 0; a < count(); ++a) {
+      for (int b = a + 1; b < count(); ++b) {
+        // Slots are never given back, so a link that is barred for now keeps its claim to one.
+        const Link& link = topology_.links[a][b];
+        if (prices_[a][b] == LinkPrice::free || !link.capable) continue;
+        if (prices_[a][b] == LinkPrice::barred && link.kind == LinkKind::nvswitch) continue;
+        ++wanted[a];
+        ++wanted[b];
+      }
     }
     const std::vector<int> island = islands_of(offered_);
     std::vector<int> limits(count(), cap_);
@@ -103,6 +109,7 @@ class PeerBudget {
     return true;
   }
 
+  const Topology& topology_;
   std::vector<std::vector<LinkPrice>> prices_;
   std::vector<int> taken_;
   int cap_;
