@@ -51,8 +51,7 @@ class Network {
     if (!crosses_ranks(request)) return &routes_;
     // Sends link the root to every rank, and NCCL never gives a slot back.
     const bool overruns = needs_sends(request, static_cast<int>(ranks_.size())) &&
-                          !library_.p2p_disabled &&
-                          links_.find({LinkState::over_budget}) != nullptr;
+                          !library_.p2p_disabled && links_.short_of_slots();
     return choose(request.call, overruns);
   }
   void check_connected(const char* call) const {

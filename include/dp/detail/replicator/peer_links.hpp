@@ -42,6 +42,17 @@ class PeerLinks {
     return nullptr;
   }
 
+  /// Whether some GPU lacks the slots for all its links, whatever state those are in.
+  bool short_of_slots() const {
+    std::vector<int> slots(count());
+    for (const auto& [pair, link] : links_) {
+      if (link.state == LinkState::over_budget) return true;
+      if (!link.link.capable || link.link.kind == LinkKind::nvswitch) continue;
+      if (std::max(++slots[pair.first], ++slots[pair.second]) > options_.peer_cap) return true;
+    }
+    return false;
+  }
+
   /// Forgets every verdict and opens what the budget allows. `prover` may be null. Where
   /// `why_unused` is not empty, it opens nothing.
   void open(Prover* prover, const std::string& why_unused, const char* operation) {
