@@ -74,6 +74,7 @@ class Episode {
       judge(error, "Unrecoverable", oracle_.excuses_unrecoverable(asks));
       wreck_ = error;
     }
+    if (asks == Demand::proofs) oracle_.note_proofs();
     if (replicator_) check_report();
     check_machine();
     return message;

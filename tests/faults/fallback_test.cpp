@@ -117,6 +117,15 @@ TEST_CASE("reprobe brings back the links that a hung collective suspended", "[fa
   CHECK(scene.run() == "p2p");
 }
 
+TEST_CASE("the other nine GPUs keep slots for one whose links are refused for now", "[faults]") {
+  Scene scene("pcie-x10", "slots-taken:7");
+  CHECK(scene.run() == "p2p+staged");
+  scene.machine.clear_faults();
+  scene.replicator().reprobe();
+  CHECK(scene.run() == "nccl");
+  CHECK(scene.run({Op::scatter}) == "p2p");
+}
+
 TEST_CASE("the caller's slow work is no transport's fault", "[faults]") {
   const bool nccl = GENERATE(true, false);
   Scene scene("k80-x4");

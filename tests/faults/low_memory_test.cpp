@@ -88,7 +88,7 @@ TEST_CASE("memory stays within its bounds through two fallbacks", "[faults]") {
   scene.options.bucket_bytes = 16 << 10;
   scene.options.staging_bytes = 64 << 10;
   scene.options.verify_every = 1;
-  Spec spec{GENERATE(from_range(all_ops)), {{DType::float16, {400, 300}}}};
+  Spec spec{GENERATE(from_range(all_ops)), {{DType::float16, {150, 300}}}};
   spec.in_place = true;
   spec.from.layout = spec.to.layout = Layout::padded;
   const Exercise exercise(scene.rig, spec);

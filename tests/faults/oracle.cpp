@@ -20,6 +20,10 @@ void Oracle::advance(std::uint64_t operations) {
   }
 }
 
+void Oracle::note_proofs() {
+  proofs_met_hangs_ = options_.prove && on_some_link({FaultKind::peer_hang});
+}
+
 void Oracle::heal() {
   pending_.clear();
   active_.clear();
@@ -50,7 +54,9 @@ bool Oracle::excuses_unrecoverable(Demand demand) const {
       demand == Demand::proofs || any({FaultKind::peer_corrupt, FaultKind::nccl_corrupt});
   if (proofs && options_.prove && (peers || may_use(Transport::nccl))) return true;
   if (!peers || demand == Demand::proofs) return false;
-  // NCCL's hang can be aborted, and then the host must take over.
+  // A link that passes its own proof and then hangs NCCL's looks like a fault of NCCL.
+  if (proofs_met_hangs_) return true;
+  // Later, NCCL's hang can be aborted, and then the host must take over.
   return options_.transports.front() != Transport::nccl || !may_use(Transport::staged) ||
          !nccl_is_sound(Demand::star, true);
 }

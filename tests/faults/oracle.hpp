@@ -25,6 +25,8 @@ class Oracle {
 
   /// Takes in the faults that are active once the machine has begun that many operations.
   void advance(std::uint64_t operations);
+  /// dp has just run its proofs, if it has any.
+  void note_proofs();
   /// The faults were cleared, and everything was proved again.
   void heal();
 
@@ -60,6 +62,7 @@ class Oracle {
   std::set<int> gpus_;
   std::vector<sim::Fault> pending_;
   std::vector<sim::Fault> active_;
+  bool proofs_met_hangs_ = false;
 };
 
 }  // namespace dp::test

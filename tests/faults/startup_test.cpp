@@ -80,6 +80,12 @@ TEST_CASE("above nine GPUs dp budgets peer slots and never meets error 711", "[f
   for (const sim::Gauge& peers : scene.machine.statistics().peers) CHECK(peers.peak <= 6);
 }
 
+TEST_CASE("NCCL gets no scatter over ten GPUs, even when dp's own links failed", "[faults]") {
+  Scene scene("pcie-x10", "peer-error");
+  CHECK(scene.run({Op::scatter}) == "staged");
+  CHECK(scene.run() == "nccl");
+}
+
 TEST_CASE("peer slots that another process holds cost only that GPU's links", "[faults]") {
   const auto [fault, code] =
       GENERATE(table<std::string, int>({{"slots-taken:3", 711}, {"peer-205:3", 205}}));
