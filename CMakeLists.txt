@@ -27,6 +27,7 @@ include(cmake/Targets.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Library.cmake)
+add_subdirectory(src/nccl)
 
 if(DP_INSTALL)
   include(cmake/Install.cmake)

@@ -3,7 +3,7 @@ set(DP_TEST_ONLY "" CACHE STRING "Compile only the test files that mention this 
 dp_require_catch2()
 
 dp_glob_at_least_one(support_sources support/*.cpp)
-dp_glob_at_least_one(case_sources unit/*.cpp sim/*.cpp suite/*.cpp faults/*.cpp)
+dp_glob_at_least_one(case_sources unit/*.cpp sim/*.cpp suite/*.cpp faults/*.cpp nccl/*.cpp)
 if(DP_WITH_CUDA)
   dp_glob(gpu_support_sources support/gpu/*.cpp support/gpu/*.cu)
   dp_glob(gpu_case_sources gpu/*.cpp gpu/*.cu)
@@ -35,7 +35,7 @@ dp_merge_by_folder(dp_test_support)
 # The rig's loops over bytes keep the build type's optimisation. The cases are mostly assertions,
 # which are slow to optimise and gain nothing from it.
 dp_add_program(dp_tests ${case_sources})
-target_link_libraries(dp_tests PRIVATE dp_test_support Catch2::Catch2WithMain)
+target_link_libraries(dp_tests PRIVATE dp_test_support dp_nccl_logic Catch2::Catch2WithMain)
 dp_optimise_lightly(dp_tests)
 dp_merge_by_folder(dp_tests)
 
@@ -75,4 +75,7 @@ if(TARGET dp_demo)
   set_tests_properties(demo PROPERTIES RESOURCE_LOCK gpu TIMEOUT 900)
 endif()
 
+if(DP_WITH_CUDA)
+  add_subdirectory(nccl)
+endif()
 add_subdirectory(package)

@@ -1,0 +1,125 @@
+#include "nccl/batches.hpp"
+
+#include <algorithm>
+#include <map>
+#include <stdexcept>
+#include <tuple>
+#include <utility>
+
+#include "dp/detail/replicator/allocate.hpp"
+#include "dp/detail/replicator/rank_requests.hpp"
+
+namespace dp::detail::nccl {
+namespace {
+
+bool any_marked(const Marks& marks) {
+  return std::any_of(marks.begin(), marks.end(), [](const std::vector<char>& own) {
+    return std::count(own.begin(), own.end(), 1) != 0;
+  });
+}
+
+Marks unmarked(const RankCalls& calls) {
+  Marks marks;
+  for (const std::vector<RankCall>& own : calls) marks.emplace_back(own.size(), 0);
+  return marks;
+}
+
+void drop_sends_in_place(RankCalls& calls) {
+  const Matching matching(calls);
+  Marks marks = unmarked(calls);
+  for (const Matching::Message& message : matching.messages()) {
+    if (matching.send(message).input.data != matching.receive(message).output.data) continue;
+    marks[message.from][message.send] = marks[message.to][message.receive] = 1;
+  }
+  if (any_marked(marks)) take(calls, marks);
+}
+
+/// The calls that share no memory with an earlier one of their rank.
+Marks unhindered(const RankCalls& calls) {
+  Marks marks = unmarked(calls);
+  for (std::size_t rank = 0; rank < calls.size(); ++rank) {
+    Claims earlier;
+    for (std::size_t i = 0; i < calls[rank].size(); ++i) {
+      marks[rank][i] = earlier.conflict(calls[rank][i]) ? 0 : 1;
+      earlier.add(calls[rank][i]);
+    }
+  }
+  return marks;
+}
+
+/// The sends that keep every call waiting: those that could go but for their receiver, and whose
+/// buffer a later call overwrites. Failing that, those that wait for an earlier call.
+Marks sends_in_the_way(const RankCalls& calls, const Marks& free) {
+  Marks overwritten = unmarked(calls);
+  Marks waiting = overwritten;
+  for (std::size_t rank = 0; rank < calls.size(); ++rank) {
+    Claims later;
+    for (std::size_t i = calls[rank].size(); i-- > 0;) {
+      const RankCall& call = calls[rank][i];
+      if (call.kind == RankCall::Kind::send) {
+        waiting[rank][i] = free[rank][i] == 0 ? 1 : 0;
+        overwritten[rank][i] = free[rank][i] != 0 && later.conflict(call) ? 1 : 0;
+      }
+      later.add(call);
+    }
+  }
+  return any_marked(overwritten) ? overwritten : waiting;
+}
+
+/// Copies what the marked sends read, and points them at the copies.
+void copy_aside(RankCalls& calls, const Marks& sends, const CallContext& context,
+                const Backend& backend, Batches& batches) {
+  // Collectives have one order on all ranks, so every cycle passes through a send.
+  if (!any_marked(sends)) throw std::logic_error("the calls of a group wait for each other");
+  RankCalls copies(calls.size());
+  for (std::size_t rank = 0; rank < calls.size(); ++rank) {
+    for (std::size_t i = 0; i < calls[rank].size(); ++i) {
+      if (sends[rank][i] == 0) continue;
+      RankCall& send = calls[rank][i];
+      RankCall& out = copies[rank].emplace_back(send);
+      out.peer = static_cast<int>(rank);
+      RankCall in{RankCall::Kind::receive};
+      in.peer = out.peer;
+      batches.temporaries.push_back(
+          allocate_shared(backend, context.ranks[rank], send.input.bytes));
+      send.input.data = batches.temporaries.back().get();
+      in.output = send.input;
+      copies[rank].push_back(in);
+    }
+  }
+  batches.requests.push_back(exchange_request(context, Matching(copies)));
+}
+
+/// For calls that may run in any order.
+void coalesce(const RankCalls& calls, const CallContext& context, Batches& batches) {
+  const Matching matching(calls);
+  std::map<std::tuple<RankCall::Kind, Reduction, int>, std::vector<std::size_t>> kinds;
+  for (std::size_t n = 0; n < matching.collectives(); ++n) {
+    const RankCall& call = matching.collective(n, 0);
+    kinds[{call.kind, call.reduction, call.peer}].push_back(n);
+  }
+  for (const auto& [kind, numbers] : kinds) {
+    batches.requests.push_back(collective_request(context, matching, numbers));
+  }
+  if (!matching.messages().empty()) batches.requests.push_back(exchange_request(context, matching));
+}
+
+}  // namespace
+
+Batches make_batches(RankCalls calls, const CallContext& context, const Backend& backend) {
+  Batches batches;
+  drop_sends_in_place(calls);
+  while (std::any_of(calls.begin(), calls.end(), [](const auto& own) { return !own.empty(); })) {
+    const Marks free = unhindered(calls);
+    Marks wave = free;
+    Matching(calls).keep_whole(wave);
+    if (any_marked(wave)) {
+      coalesce(take(calls, wave), context, batches);
+    } else {
+      copy_aside(calls, sends_in_the_way(calls, free), context, backend, batches);
+    }
+  }
+  return batches;
+}
+
+}  // namespace dp::detail::nccl

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <exception>
+#include <vector>
+
+#include "nccl/lobby.hpp"
+#include "nccl/schedule.hpp"
+
+namespace dp::detail::nccl {
+
+/// What one thread calls between the outermost ncclGroupStart and ncclGroupEnd.
+struct Group {
+  explicit Group(Host& host) : real(host) {}
+
+  int depth = 1;
+  RealGroup real;
+  Schedule schedule{real};
+  std::vector<Init> inits;
+  /// The first call that dp refused. As in NCCL, the group then fails as a whole.
+  std::exception_ptr error;
+};
+
+}  // namespace dp::detail::nccl

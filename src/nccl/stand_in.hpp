@@ -1,0 +1,100 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "nccl/lobby.hpp"
+
+namespace dp::detail::nccl {
+
+struct Group;
+
+/// NCCL's interface, served by dp for the communicators that lie within this process and by the
+/// real NCCL for the rest. It holds no lock while it calls the real one, which calls back into it.
+/// A thread may be in a group of only one StandIn.
+class StandIn {
+ public:
+  using RealCall = std::function<Result()>;
+
+  explicit StandIn(Host& host) : host_(host), lobby_(host, handles_) {}
+
+  Host& host() const { return host_; }
+  bool owns(Comm comm) const noexcept { return handles_.owns(comm); }
+
+  /// Runs the body of the NCCL function `name`, which may use the members below and may throw. An
+  /// exception becomes a result, a line in the log, and the last error.
+  template <class Body>
+  Result enter(const char* name, const Body& body) noexcept {
+    const Entry entry;
+    try {
+      return body();
+    } catch (...) {
+      return failed(name, std::current_exception());
+    }
+  }
+
+  /// Valid until this thread's next call of it.
+  const char* last_error(Comm comm) noexcept;
+
+  Result version(int* version);
+  Result unique_id(UniqueId* id);
+  Result allocate(void** address, std::size_t bytes);
+  Result release(void* address);
+
+  Result group_start();
+  Result group_end();
+  Result group_simulate_end(void* info);
+
+  /// In a group, the communicators are written when that ends.
+  Result init_all(Comm* comms, int count, const int* devices);
+  Result init_rank(Init init);
+
+  // For dp's communicators.
+  Member member(Comm comm) const { return handles_.find(comm); }
+  Result async_error(Comm comm) const;
+  Result destroy(Comm comm, bool abort);
+  Result transfer(Comm comm, Stream stream, const Transfer& transfer);
+  [[noreturn]] void unsupported();
+
+  // For the real NCCL's.
+  /// A call that a group does not concern.
+  Result ask_real(const RealCall& call);
+  /// One that must be made now, because it takes or gives something through a pointer.
+  Result call_real(const RealCall& call, Comm comm = nullptr);
+  /// One that is put off while an earlier call on its communicator, or stream, is.
+  Result order_real(Comm comm, std::optional<Stream> stream, const RealCall& call);
+
+ private:
+  /// Counts how deep this thread is in the stand-in.
+  struct Entry {
+    Entry() noexcept;
+    Entry(const Entry&) = delete;
+    Entry& operator=(const Entry&) = delete;
+    ~Entry();
+  };
+
+  Result failed(const char* name, const std::exception_ptr& error) noexcept;
+  Result finish(Group& group);
+  std::vector<Init> pass_on_inits(Group& group, Result& result);
+  bool takes(const std::vector<Init>& inits);
+
+  Host& host_;
+  Handles handles_;
+  Lobby lobby_;
+  std::mutex mutex_;
+  std::string last_error_;  // Empty if the real NCCL failed last.
+  std::map<void*, std::shared_ptr<void>> allocations_;
+};
+
+/// `pointer`, unless it is null.
+template <class T>
+T* required(T* pointer) {
+  if (pointer == nullptr) throw Refusal(nccl_code::invalid_argument, "a pointer is null");
+  return pointer;
+}
+
+}  // namespace dp::detail::nccl

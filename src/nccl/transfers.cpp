@@ -1,0 +1,123 @@
+#include "nccl/transfers.hpp"
+
+#include <array>
+#include <string>
+
+#include "dp/detail/driver/status.hpp"
+#include "dp/detail/replicator/arguments.hpp"
+
+namespace dp::detail::nccl {
+namespace {
+
+// In the order of ncclDataType_t and of ncclRedOp_t.
+constexpr std::array<DType, 12> dtypes{DType::int8,     DType::uint8,       DType::int32,
+                                       DType::uint32,   DType::int64,       DType::uint64,
+                                       DType::float16,  DType::float32,     DType::float64,
+                                       DType::bfloat16, DType::float8_e4m3, DType::float8_e5m2};
+constexpr std::array<Reduction, 5> reductions{Reduction::sum, Reduction::product, Reduction::max,
+                                              Reduction::min, Reduction::mean};
+
+[[noreturn]] void refuse_argument(const std::string& problem) {
+  throw Refusal(nccl_code::invalid_argument, problem);
+}
+
+void check_below(const char* argument, int value, std::size_t limit) {
+  if (value >= 0 && static_cast<std::size_t>(value) < limit) return;
+  refuse_argument(std::string(argument) + " is " + std::to_string(value) + ", not 0 to " +
+                  std::to_string(limit - 1));
+}
+
+/// Makes the calls for a transfer whose buffers consist of pieces of `count` elements.
+class CallMaker {
+ public:
+  CallMaker(const Transfer& transfer, int ranks) : transfer_(transfer) {
+    check_below("the data type", transfer.type, dtypes.size());
+    check_below("the reduction", transfer.reduction, reductions.size());
+    check_below("the root or peer", transfer.peer, ranks);
+    const std::uint64_t element = size_of(dtypes.at(transfer.type));
+    if (transfer.count > most_bytes / element / ranks) {
+      refuse_argument("the count " + std::to_string(transfer.count) + " is too large");
+    }
+    piece_ = transfer.count * element;
+  }
+
+  RankCall::Buffer from(int pieces = 1, int first = 0) const {
+    return buffer("the send buffer", const_cast<void*>(transfer_.from), pieces, first);
+  }
+  RankCall::Buffer to(int pieces = 1, int first = 0) const {
+    return buffer("the receive buffer", transfer_.to, pieces, first);
+  }
+
+  /// Copies go as bytes, so that all types coalesce.
+  RankCall call(RankCall::Kind kind, RankCall::Buffer input, RankCall::Buffer output) const {
+    RankCall made{kind};
+    made.peer = transfer_.peer;
+    made.input = input;
+    made.output = output;
+    if (!made.reduces()) return made;
+    made.reduction = reductions.at(transfer_.reduction);
+    made.dtype = dtypes.at(transfer_.type);
+    if (!is_reducible(made.dtype)) {
+      refuse_argument("dp copies " + std::string(to_string(made.dtype)) + " but cannot reduce it");
+    }
+    return made;
+  }
+  RankCall send(int peer, int piece) const {
+    RankCall made = call(RankCall::Kind::send, from(1, piece), {});
+    made.peer = peer;
+    return made;
+  }
+  RankCall receive(int peer, int piece) const {
+    RankCall made = call(RankCall::Kind::receive, {}, to(1, piece));
+    made.peer = peer;
+    return made;
+  }
+
+ private:
+  RankCall::Buffer buffer(const char* name, void* data, int pieces, int first) const {
+    if (data == nullptr) refuse_argument(std::string(name) + " is null");
+    return {nullptr, static_cast<std::byte*>(data) + first * piece_, pieces * piece_};
+  }
+
+  const Transfer& transfer_;
+  std::uint64_t piece_ = 0;
+};
+
+}  // namespace
+
+void append_calls(const Transfer& transfer, int rank, int ranks, std::vector<RankCall>& calls) {
+  const CallMaker make(transfer, ranks);
+  if (transfer.count == 0) return;
+  using Call = RankCall::Kind;
+  const bool root = rank == transfer.peer;
+  const RankCall::Buffer ignored;
+  switch (transfer.kind) {
+    case Transfer::Kind::broadcast:
+      return calls.push_back(make.call(Call::broadcast, root ? make.from() : ignored, make.to()));
+    case Transfer::Kind::reduce:
+      return calls.push_back(make.call(Call::reduce, make.from(), root ? make.to() : ignored));
+    case Transfer::Kind::all_reduce:
+      return calls.push_back(make.call(Call::all_reduce, make.from(), make.to()));
+    case Transfer::Kind::all_gather:
+      return calls.push_back(make.call(Call::all_gather, make.from(), make.to(ranks)));
+    case Transfer::Kind::reduce_scatter:
+      return calls.push_back(make.call(Call::reduce_scatter, make.from(ranks), make.to()));
+    case Transfer::Kind::gather:
+      calls.push_back(make.send(transfer.peer, 0));
+      for (int peer = 0; root && peer < ranks; ++peer) calls.push_back(make.receive(peer, peer));
+      return;
+    case Transfer::Kind::scatter:
+      for (int peer = 0; root && peer < ranks; ++peer) calls.push_back(make.send(peer, peer));
+      return calls.push_back(make.receive(transfer.peer, 0));
+    case Transfer::Kind::all_to_all:
+      for (int peer = 0; peer < ranks; ++peer) calls.push_back(make.send(peer, peer));
+      for (int peer = 0; peer < ranks; ++peer) calls.push_back(make.receive(peer, peer));
+      return;
+    case Transfer::Kind::send:
+      return calls.push_back(make.send(transfer.peer, 0));
+    case Transfer::Kind::receive:
+      return calls.push_back(make.receive(transfer.peer, 0));
+  }
+}
+
+}  // namespace dp::detail::nccl
