@@ -12,6 +12,7 @@ if(DP_WITH_CUDA AND measured_sources)
   dp_add_benchmark(dp_bench ${measured_sources})
   target_include_directories(dp_bench PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
   target_link_libraries(dp_bench PRIVATE dp::loaded_headers)
+  add_dependencies(dp_bench dp_nccl)
   # CUDA 13 moved CUB into a folder that only nvcc searches by itself.
   find_path(DP_CUB_DIR cub/cub.cuh HINTS ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES cccl REQUIRED)
   target_include_directories(dp_bench SYSTEM PRIVATE "${DP_CUB_DIR}")

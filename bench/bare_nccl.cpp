@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "dp/detail/driver/driver.hpp"
-#include "table.hpp"
+#include "sampling.hpp"
 
 namespace dp::bench {
 namespace {
@@ -32,7 +32,10 @@ void spin_while(const Pending& pending) {
 }  // namespace
 
 BareNccl::BareNccl(const DeviceList& ranks, bool blocking)
-    : api_(nccl_api()), blocking_(blocking), communicators_(ranks.size()) {
+    : BareNccl(nccl_api(), ranks, blocking) {}
+
+BareNccl::BareNccl(const detail::gpu::Nccl& api, const DeviceList& ranks, bool blocking)
+    : api_(api), blocking_(blocking), communicators_(ranks.size()) {
   for (const Device device : ranks) lanes_.emplace_back(device);
   config_.blocking = blocking ? 1 : 0;
   nccl_pending(api_.get_unique_id(&id_));
@@ -64,11 +67,13 @@ void BareNccl::in_group(const std::function<void(std::size_t)>& issue) {
   if (communicators_.empty()) throw std::runtime_error("bare NCCL has failed before");
   bool open = false;
   try {
-    nccl_pending(api_.group_start());
-    open = true;
-    for (std::size_t rank = 0; rank < lanes_.size(); ++rank) issue(rank);
-    open = false;
-    nccl_pending(api_.group_end());
+    microseconds_in_group_ = time_of([&] {
+      nccl_pending(api_.group_start());
+      open = true;
+      for (std::size_t rank = 0; rank < lanes_.size(); ++rank) issue(rank);
+      open = false;
+      nccl_pending(api_.group_end());
+    });
     for (std::size_t rank = 0; !blocking_ && rank < lanes_.size(); ++rank) {
       spin_while([&] {
         ncclResult_t state = ncclSuccess;

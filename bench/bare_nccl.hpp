@@ -14,6 +14,8 @@ namespace dp::bench {
 class BareNccl {
  public:
   BareNccl(const DeviceList& ranks, bool blocking);
+  /// From another library with NCCL's interface.
+  BareNccl(const detail::gpu::Nccl& api, const DeviceList& ranks, bool blocking);
   BareNccl(const BareNccl&) = delete;
   BareNccl& operator=(const BareNccl&) = delete;
   ~BareNccl() { abort(); }
@@ -23,12 +25,16 @@ class BareNccl {
   /// A sum of float32.
   void all_reduce(const TensorList& inputs, const TensorList& outputs);
 
+  /// From the latest call's ncclGroupStart until its ncclGroupEnd returned.
+  double microseconds_in_group() const { return microseconds_in_group_; }
+
  private:
   void in_group(const std::function<void(std::size_t rank)>& issue);
   void abort() noexcept;
 
   const detail::gpu::Nccl& api_;
   bool blocking_;
+  double microseconds_in_group_ = 0;
   ncclUniqueId id_{};
   ncclConfig_t config_ = NCCL_CONFIG_INITIALIZER;
   std::vector<Lane> lanes_;
