@@ -1,0 +1,261 @@
+#include "dp/torch/comm.hpp"
+
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/StreamGuard.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "checks.hpp"
+#include "transfers.hpp"
+
+namespace dp {
+namespace detail::libtorch {
+namespace {
+
+/// Installs `replacement`, if any. Never destroyed: at exit, CUDA and NCCL may be gone already.
+std::shared_ptr<Teams> shared_teams(std::shared_ptr<Teams> replacement = nullptr) {
+  static std::mutex& mutex = *new std::mutex;
+  static std::shared_ptr<Teams>& teams = *new std::shared_ptr<Teams>;
+  const std::lock_guard lock(mutex);
+  if (replacement) teams.swap(replacement);
+  if (!teams) teams = std::make_shared<Teams>(Options());
+  return teams;
+}
+
+Device destination_of(std::optional<c10::Device> destination, const char* call) {
+  if (!destination) return at::accelerator::getDeviceIndex();
+  return dp_device(*destination, call, "destination");
+}
+
+/// Refuses what an _out form cannot do, and tells autograd that the outputs change.
+void claim_outputs(const TensorVector& inputs, const TensorVector& outputs, const char* call) {
+  const auto needy = [](const at::Tensor& tensor) { return tensor.requires_grad(); };
+  if (c10::GradMode::is_enabled() && (std::any_of(inputs.begin(), inputs.end(), needy) ||
+                                      std::any_of(outputs.begin(), outputs.end(), needy))) {
+    throw InvalidArgument(call, "a tensor",
+                          "requires a gradient, which this form cannot give. Use the one that "
+                          "returns its result, or a torch::NoGradGuard");
+  }
+  for (const at::Tensor& output : outputs) {
+    if (output.is_conj() || output.is_neg()) {
+      throw InvalidArgument(call, "out", "is a lazy conjugate or negation; resolve it first");
+    }
+  }
+  for (const at::Tensor& output : outputs) {
+    if (!output.is_inference()) torch::autograd::impl::bump_version(output);
+  }
+}
+
+/// The streams to make current for a scatter. The one on the source's GPU is first put behind the
+/// current one, which produces the source.
+StreamList adopt_streams(const ScatterStreams& given, const DeviceList& devices,
+                         const at::Tensor& source, const char* call) {
+  if (!given.empty() && given.size() != devices.size()) {
+    throw InvalidArgument(call, "streams",
+                          "has " + std::to_string(given.size()) + " entries for " +
+                              std::to_string(devices.size()) + " devices; give one each, or none");
+  }
+  StreamList streams;
+  for (std::size_t rank = 0; rank < given.size(); ++rank) {
+    if (!given[rank]) continue;
+    const c10::Stream stream = *given[rank];
+    if (stream.device() != torch_device(devices[rank])) {
+      throw InvalidArgument(call, indexed("streams", rank),
+                            "is not a stream of " + to_string(devices[rank]));
+    }
+    const auto earlier = std::find_if(streams.begin(), streams.end(), [&](c10::Stream other) {
+      return other.device() == stream.device();
+    });
+    if (earlier != streams.end()) {
+      if (*earlier == stream) continue;
+      throw InvalidArgument(call, indexed("streams", rank),
+                            "is a second stream for " + to_string(devices[rank]));
+    }
+    if (stream.device() == source.device()) {
+      order_after(stream, at::accelerator::getCurrentStream(stream.device_index()));
+    }
+    streams.push_back(stream);
+  }
+  return streams;
+}
+
+TensorVector sum_table(const TensorTable& inputs, const DeviceList& devices, Device destination,
+                       std::uint64_t buffer_size, const char* call) {
+  for (const at::Tensor& input : inputs.front()) {
+    const at::ScalarType type = input.scalar_type();
+    if (!c10::isBitsType(type) && type != at::kFloat4_e2m1fn_x2) continue;
+    throw InvalidArgument(call, "inputs",
+                          std::string("has dtype ") + c10::toString(type) + ", which has no sum");
+  }
+  const TeamPtr team = shared_teams()->get(devices, destination);
+  TensorVector sums;
+  for (const auto& run : buckets_of(inputs.front(), buffer_size)) {
+    TensorTable bucket;
+    for (const TensorVector& list : inputs) bucket.push_back(slice(list, run));
+    const std::vector<Form> forms(bucket.front().begin(), bucket.front().end());
+    for (const at::Tensor& sum : reduce_tracked(team, bucket, forms, destination)) {
+      sums.push_back(sum);
+    }
+  }
+  return sums;
+}
+
+}  // namespace
+}  // namespace detail::libtorch
+
+namespace lt = detail::libtorch;
+
+std::vector<at::Tensor> broadcast(const at::Tensor& tensor, const TorchDevices& devices) {
+  lt::check_dense(tensor, "dp::broadcast", "tensor");
+  const lt::TeamPtr team = lt::shared_teams()->get(devices, lt::location_of(tensor));
+  lt::TensorVector copies;
+  for (const lt::TensorVector& list : lt::broadcast_tracked(team, {tensor})) {
+    copies.push_back(list.front());
+  }
+  return copies;
+}
+
+void broadcast_out(const at::Tensor& tensor, const std::vector<at::Tensor>& out) {
+  constexpr const char* call = "dp::broadcast_out";
+  lt::check_dense(tensor, call, "tensor");
+  const DeviceList devices = lt::gpus_of(out, call, "out");
+  lt::TensorTable targets;
+  for (const at::Tensor& target : out) {
+    lt::check_matches(target, call, lt::indexed("out", targets.size()), tensor, "tensor");
+    targets.push_back({target});
+  }
+  lt::claim_outputs({tensor}, out, call);
+  lt::shared_teams()->get(devices, lt::location_of(tensor))->broadcast({tensor}, targets);
+}
+
+std::vector<std::vector<at::Tensor>> broadcast_coalesced(const std::vector<at::Tensor>& tensors,
+                                                         const TorchDevices& devices,
+                                                         std::uint64_t buffer_size) {
+  lt::TensorTable copies(devices.size());
+  if (tensors.empty()) return copies;
+  const Device home = lt::home_of(tensors, "dp::broadcast_coalesced", "tensors");
+  const lt::TeamPtr team = lt::shared_teams()->get(devices, home);
+  for (const auto& run : lt::buckets_of(tensors, buffer_size)) {
+    const lt::TensorTable bucket = lt::broadcast_tracked(team, lt::slice(tensors, run));
+    for (std::size_t rank = 0; rank < copies.size(); ++rank) {
+      copies[rank].insert(copies[rank].end(), bucket[rank].begin(), bucket[rank].end());
+    }
+  }
+  return copies;
+}
+
+std::vector<at::Tensor> scatter(const at::Tensor& tensor, const TorchDevices& devices,
+                                const std::optional<std::vector<std::int64_t>>& chunk_sizes,
+                                std::int64_t dim, const ScatterStreams& streams) {
+  constexpr const char* call = "dp::scatter";
+  if (!chunk_sizes) return scatter(tensor, devices, Chunking::balanced, dim, streams);
+  lt::check_dense(tensor, call, "tensor");
+  dim = lt::wrap_dim(tensor, dim, call, "tensor");
+  if (chunk_sizes->size() != devices.size()) {
+    throw InvalidArgument(call, "chunk_sizes",
+                          "has " + std::to_string(chunk_sizes->size()) + " entries for " +
+                              std::to_string(devices.size()) + " devices");
+  }
+  lt::check_split(*chunk_sizes, tensor.size(dim), call, "chunk_sizes");
+  const lt::TeamPtr team = lt::shared_teams()->get(devices, lt::location_of(tensor));
+  const c10::MultiStreamGuard guard(lt::adopt_streams(streams, devices, tensor, call));
+  return lt::scatter_tracked(team, tensor, *chunk_sizes, dim);
+}
+
+std::vector<at::Tensor> scatter(const at::Tensor& tensor, const TorchDevices& devices,
+                                Chunking chunking, std::int64_t dim,
+                                const ScatterStreams& streams) {
+  constexpr const char* call = "dp::scatter";
+  lt::check_dense(tensor, call, "tensor");
+  dim = lt::wrap_dim(tensor, dim, call, "tensor");
+  const lt::TeamPtr team = lt::shared_teams()->get(devices, lt::location_of(tensor));
+  const c10::MultiStreamGuard guard(lt::adopt_streams(streams, devices, tensor, call));
+  return lt::scatter_tracked(team, tensor,
+                             lt::chunk_sizes(tensor.size(dim), devices.size(), chunking), dim);
+}
+
+void scatter_out(const at::Tensor& tensor, const std::vector<at::Tensor>& out, std::int64_t dim,
+                 const ScatterStreams& streams) {
+  constexpr const char* call = "dp::scatter_out";
+  lt::check_dense(tensor, call, "tensor");
+  dim = lt::wrap_dim(tensor, dim, call, "tensor");
+  const DeviceList devices = lt::gpus_of(out, call, "out");
+  lt::check_split(lt::extents_of(out, call, "out", tensor, "tensor", dim), tensor.size(dim), call,
+                  "out");
+  const lt::TeamPtr team = lt::shared_teams()->get(devices, lt::location_of(tensor));
+  const c10::MultiStreamGuard guard(lt::adopt_streams(streams, devices, tensor, call));
+  lt::claim_outputs({tensor}, out, call);
+  team->scatter(tensor, out, dim);
+}
+
+at::Tensor gather(const std::vector<at::Tensor>& tensors, std::int64_t dim,
+                  std::optional<c10::Device> destination) {
+  constexpr const char* call = "dp::gather";
+  const DeviceList devices = lt::gpus_of(tensors, call, "tensors");
+  dim = lt::wrap_dim(tensors.front(), dim, call, "tensors[0]");
+  lt::extents_of(tensors, call, "tensors", tensors.front(), "tensors[0]", dim);
+  const Device home = lt::destination_of(destination, call);
+  return lt::gather_tracked(lt::shared_teams()->get(devices, home), tensors, dim, home);
+}
+
+void gather_out(const std::vector<at::Tensor>& tensors, const at::Tensor& out, std::int64_t dim) {
+  constexpr const char* call = "dp::gather_out";
+  const DeviceList devices = lt::gpus_of(tensors, call, "tensors");
+  lt::check_dense(out, call, "out");
+  dim = lt::wrap_dim(out, dim, call, "out");
+  lt::check_split(lt::extents_of(tensors, call, "tensors", out, "out", dim), out.size(dim), call,
+                  "tensors");
+  lt::claim_outputs(tensors, {out}, call);
+  lt::shared_teams()->get(devices, lt::location_of(out))->gather(tensors, out, dim);
+}
+
+at::Tensor reduce_add(const std::vector<at::Tensor>& inputs,
+                      std::optional<c10::Device> destination) {
+  constexpr const char* call = "dp::reduce_add";
+  const DeviceList devices = lt::gpus_of(inputs, call, "inputs");
+  lt::TensorTable table;
+  for (const at::Tensor& input : inputs) {
+    lt::check_matches(input, call, lt::indexed("inputs", table.size()), inputs[0], "inputs[0]");
+    table.push_back({input});
+  }
+  return lt::sum_table(table, devices, lt::destination_of(destination, call), 0, call).front();
+}
+
+std::vector<at::Tensor> reduce_add_coalesced(const std::vector<std::vector<at::Tensor>>& inputs,
+                                             std::optional<c10::Device> destination,
+                                             std::uint64_t buffer_size) {
+  constexpr const char* call = "dp::reduce_add_coalesced";
+  if (inputs.empty()) throw InvalidArgument(call, "inputs", "is empty");
+  DeviceList devices;
+  for (std::size_t rank = 0; rank < inputs.size(); ++rank) {
+    const lt::TensorVector& list = inputs[rank];
+    const std::string name = lt::indexed("inputs", rank);
+    if (list.size() != inputs[0].size()) {
+      throw InvalidArgument(call, name,
+                            "has " + std::to_string(list.size()) + " tensors, but inputs[0] has " +
+                                std::to_string(inputs[0].size()));
+    }
+    if (list.empty()) continue;
+    devices.push_back(lt::home_of(list, call, name));
+    if (list[0].is_cpu()) throw InvalidArgument(call, name, "is on the CPU, and must be on a GPU");
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      lt::check_matches(list[i], call, lt::indexed(name, i), inputs[0][i],
+                        lt::indexed("inputs[0]", i));
+    }
+  }
+  if (devices.empty()) return {};
+  return lt::sum_table(inputs, devices, lt::destination_of(destination, call), buffer_size, call);
+}
+
+void reset_comm(Options options) {
+  detail::check_options("dp::reset_comm", options);
+  lt::shared_teams(std::make_shared<lt::Teams>(std::move(options)));
+}
+
+Report comm_report(const TorchDevices& devices) {
+  return lt::shared_teams()->get(devices)->replicator().report();
+}
+
+}  // namespace dp

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "arena.hpp"
+#include "inventory.hpp"
+#include "snapshot.hpp"
+
+namespace dp::detail::libtorch {
+
+/// A copy of the source module whose tensors lie in an arena.
+class Replica {
+ public:
+  explicit Replica(const std::shared_ptr<Module>& module) : inventory_(module) {}
+
+  const std::shared_ptr<Module>& module() const { return inventory_.entries().front().module; }
+  const Inventory& inventory() const { return inventory_; }
+  const Arena& arena() const { return arena_; }
+  /// The module's tensor objects for one of the snapshot's values. There are several where a tie
+  /// in the source did not survive clone(); they share their memory and their gradient.
+  const TensorVector& handles(std::size_t value) const { return handles_[value]; }
+
+  /// Points the module's tensors at the arena, in place where it can, so that members which dp
+  /// cannot see follow. Their histories are cleared.
+  void bind(const Inventory& source, const Snapshot& snapshot, Arena arena, const char* call);
+  /// Whether each tensor still lies where bind() put it.
+  bool bound() const;
+  void copy_modes(const Inventory& source) const;
+
+ private:
+  Inventory inventory_;
+  Arena arena_;
+  TensorTable handles_;
+};
+
+}  // namespace dp::detail::libtorch

@@ -1,0 +1,64 @@
+#include "snapshot.hpp"
+
+#include <algorithm>
+#include <map>
+
+namespace dp::detail::libtorch {
+namespace {
+
+/// A member with a history is one that forward() computes, as weight normalisation does. Each
+/// replica computes its own.
+bool holds_value(const Inventory::Place& place) {
+  return place.slot->defined() && (place.kind != Inventory::Kind::member || place.slot->is_leaf());
+}
+
+bool unmoved(const Snapshot::Value& value) {
+  const at::Tensor& now = value.tensor;
+  return now.is_alias_of(value.data) && now.const_data_ptr() == value.address &&
+         now.dtype() == value.data.dtype() && now.sizes() == value.data.sizes() &&
+         now.strides() == value.data.strides();
+}
+
+}  // namespace
+
+Snapshot::Snapshot(const Inventory& inventory, Device otherwise, const char* call)
+    : home_(otherwise) {
+  std::map<const c10::TensorImpl*, std::size_t> known;
+  for (const Inventory::Place& place : inventory.places()) {
+    if (!holds_value(place)) {
+      value_at_.emplace_back();
+      continue;
+    }
+    const at::Tensor& tensor = *place.slot;
+    const auto [found, is_new] = known.emplace(tensor.unsafeGetTensorImpl(), values_.size());
+    value_at_.emplace_back(found->second);
+    if (!is_new) continue;
+
+    check_dense(tensor, call, place.name);
+    if (tensor.is_conj() || tensor.is_neg()) {
+      throw InvalidArgument(call, place.name, "is a lazy conjugate or negation; resolve it first");
+    }
+    if (values_.empty()) home_ = location_of(tensor);
+    if (location_of(tensor) != home_) {
+      throw InvalidArgument(call, place.name,
+                            "is on " + to_string(location_of(tensor)) + ", but " + values_[0].name +
+                                " is on " + to_string(home_) + "; put the module on one device");
+    }
+    const bool buffer = place.kind == Inventory::Kind::buffer ||
+                        (place.kind == Inventory::Kind::member && !tensor.requires_grad());
+    values_.push_back(
+        {tensor, tensor.variable_data(), tensor.const_data_ptr(), place.name, buffer});
+  }
+}
+
+bool Snapshot::current(const Inventory& inventory) const {
+  for (std::size_t i = 0; i < value_at_.size(); ++i) {
+    const Inventory::Place& place = inventory.places()[i];
+    if (value_at_[i] ? !place.slot->is_same(values_[*value_at_[i]].tensor) : holds_value(place)) {
+      return false;
+    }
+  }
+  return std::all_of(values_.begin(), values_.end(), unmoved);
+}
+
+}  // namespace dp::detail::libtorch

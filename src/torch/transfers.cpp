@@ -1,0 +1,192 @@
+#include "transfers.hpp"
+
+#include <c10/core/StreamGuard.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <utility>
+
+namespace dp::detail::libtorch {
+namespace {
+
+class TransferNode : public torch::autograd::Node {
+ public:
+  using Backward = std::function<TensorVector(TensorVector&)>;
+
+  TransferNode(const char* name, StreamList streams, Backward backward)
+      : name_(name), streams_(std::move(streams)), backward_(std::move(backward)) {}
+
+  std::string name() const override { return name_; }
+
+ private:
+  TensorVector apply(TensorVector&& gradients) override {
+    for (const at::Tensor& gradient : gradients) {
+      if (gradient.defined() && gradient.layout() != at::kStrided) {
+        throw InvalidArgument(name_, "a gradient",
+                              "is sparse; dp moves dense tensors only, so turn off the `sparse` "
+                              "option of embeddings");
+      }
+    }
+    // The engine restores one device's stream. The gradients were made, and the results will be
+    // used, on the forward pass's stream of each.
+    const c10::MultiStreamGuard guard(streams_);
+    gradients.erase(gradients.begin());
+    return backward_(gradients);
+  }
+
+  const char* name_;
+  StreamList streams_;
+  Backward backward_;
+};
+
+bool tracked(const TensorVector& inputs) {
+  return c10::GradMode::is_enabled() && torch::autograd::any_variable_requires_grad(inputs);
+}
+
+/// `backward` gets a gradient for each output, and returns one for each input. If `home` is a GPU,
+/// it runs on the engine's thread and stream for that one.
+void record(const char* name, const Team& team, Device home, const TensorVector& inputs,
+            const TensorVector& outputs, TransferNode::Backward backward) {
+  const auto node =
+      std::make_shared<TransferNode>(name, team.current_streams(), std::move(backward));
+  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+  // The engine goes by a node's first input, so that is one which never gets a gradient.
+  node->add_input_metadata(at::device(torch_device(home)), {}, false, false, std::nullopt);
+  torch::autograd::set_history(outputs, node);
+}
+
+TensorVector flattened(const TensorTable& table) {
+  TensorVector all;
+  for (const TensorVector& list : table) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+TensorVector rows_of(const TensorVector& list, const std::vector<std::size_t>& rows) {
+  TensorVector chosen;
+  for (const std::size_t row : rows) chosen.push_back(list[row]);
+  return chosen;
+}
+
+TensorTable rows_of(const TensorTable& table, const std::vector<std::size_t>& rows) {
+  TensorTable chosen;
+  for (const TensorVector& list : table) chosen.push_back(rows_of(list, rows));
+  return chosen;
+}
+
+/// The rows in which some tensor is defined, and with `needy` also requires a gradient.
+std::vector<std::size_t> live_rows(const TensorTable& table, bool needy) {
+  std::vector<std::size_t> rows;
+  for (std::size_t row = 0; row < table.front().size(); ++row) {
+    const auto live = [&](const TensorVector& list) {
+      return list[row].defined() && (!needy || list[row].requires_grad());
+    };
+    if (std::any_of(table.begin(), table.end(), live)) rows.push_back(row);
+  }
+  return rows;
+}
+
+}  // namespace
+
+TensorTable broadcast_tracked(const TeamPtr& team, const TensorVector& sources) {
+  const std::vector<std::size_t> rows = live_rows({sources}, false);
+  TensorTable copies(team->size(), TensorVector(sources.size()));
+  if (rows.empty()) return copies;
+  for (const std::size_t row : rows) {
+    const Form form(sources[row]);
+    for (std::size_t rank = 0; rank < copies.size(); ++rank) {
+      copies[rank][row] = form.allocate(team->device(rank));
+    }
+  }
+  team->broadcast(rows_of(sources, rows), rows_of(copies, rows));
+  if (tracked(sources)) link_copies(team, sources, copies);
+  return copies;
+}
+
+void link_copies(const TeamPtr& team, const TensorVector& sources, const TensorTable& copies) {
+  const std::vector<std::size_t> rows = live_rows({sources}, true);
+  const TensorVector needy = rows_of(sources, rows);
+  const Device home = location_of(needy.front());
+  record(
+      "dp::BroadcastBackward", *team, home, needy, flattened(rows_of(copies, rows)),
+      [team, forms = std::vector<Form>(needy.begin(), needy.end()), home](TensorVector& gradients) {
+        TensorTable table;
+        for (std::size_t at = 0; at < gradients.size(); at += forms.size()) {
+          table.push_back(slice(gradients, {at, at + forms.size()}));
+        }
+        return reduce_tracked(team, table, forms, home);
+      });
+}
+
+TensorVector reduce_tracked(const TeamPtr& team, const TensorTable& inputs,
+                            const std::vector<Form>& forms, Device destination) {
+  std::vector<std::size_t> rows = live_rows(inputs, false);
+  TensorVector sums(forms.size());
+  if (rows.empty()) return sums;
+  for (const std::size_t row : rows) sums[row] = forms[row].allocate(destination);
+  team->reduce(rows_of(inputs, rows), rows_of(sums, rows));
+
+  if (!c10::GradMode::is_enabled()) return sums;
+  rows = live_rows(inputs, true);
+  if (rows.empty()) return sums;
+  record("dp::ReduceAddBackward", *team, destination, flattened(rows_of(inputs, rows)),
+         rows_of(sums, rows),
+         [team](TensorVector& gradients) { return flattened(broadcast_tracked(team, gradients)); });
+  return sums;
+}
+
+TensorVector scatter_tracked(const TeamPtr& team, const at::Tensor& source,
+                             const std::vector<std::int64_t>& sizes, std::int64_t dim) {
+  TensorVector parts;
+  for (const std::int64_t size : sizes) {
+    parts.push_back(Form(source, dim, size).allocate(team->device(parts.size())));
+  }
+  team->scatter(source, parts, dim);
+
+  if (!tracked({source})) return parts;
+  const Device home = location_of(source);
+  record("dp::ScatterBackward", *team, home, {source}, parts,
+         [team, forms = std::vector<Form>(parts.begin(), parts.end()), dim,
+          home](TensorVector& gradients) -> TensorVector {
+           if (live_rows({gradients}, false).empty()) return {at::Tensor()};
+           for (std::size_t rank = 0; rank < forms.size(); ++rank) {
+             if (gradients[rank].defined()) continue;
+             gradients[rank] = forms[rank].allocate(team->device(rank)).zero_();
+           }
+           return {gather_tracked(team, gradients, dim, home)};
+         });
+  return parts;
+}
+
+at::Tensor gather_tracked(const TeamPtr& team, const TensorVector& parts, std::int64_t dim,
+                          Device destination) {
+  std::vector<std::int64_t> sizes;
+  std::int64_t extent = 0;
+  const at::Tensor* largest = &parts.front();
+  for (const at::Tensor& part : parts) {
+    extent += sizes.emplace_back(part.size(dim));
+    if (part.numel() > largest->numel()) largest = &part;
+  }
+  at::Tensor whole = Form(*largest, dim, extent).allocate(destination);
+  team->gather(parts, whole, dim);
+
+  if (!tracked(parts)) return whole;
+  record("dp::GatherBackward", *team, destination, parts, {whole},
+         [team, sizes, dim](TensorVector& gradients) {
+           if (!gradients.front().defined()) return TensorVector(sizes.size());
+           return scatter_tracked(team, gradients.front(), sizes, dim);
+         });
+  return whole;
+}
+
+std::vector<std::int64_t> chunk_sizes(std::int64_t extent, std::size_t parts, Chunking chunking) {
+  const auto count = static_cast<int>(parts);
+  if (chunking == Chunking::balanced || extent == 0) return balanced_split(extent, count);
+  const std::int64_t chunk = (extent + count - 1) / count;
+  std::vector<std::int64_t> sizes;
+  for (std::int64_t left = extent; left > 0; left -= chunk) sizes.push_back(std::min(left, chunk));
+  return sizes;
+}
+
+}  // namespace dp::detail::libtorch

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "dp/torch/comm.hpp"
+#include "team.hpp"
+
+// Transfers that allocate their results and take part in autograd. The backward of each is another
+// of them, so they can be differentiated any number of times. Their arguments have been checked.
+
+namespace dp::detail::libtorch {
+
+/// An undefined source gives undefined copies.
+TensorTable broadcast_tracked(const TeamPtr& team, const TensorVector& sources);
+
+/// Makes the gradients of `copies` flow, summed in one call, to those `sources` that need one. The
+/// link lasts through any number of backward passes. It holds the streams that are current now.
+void link_copies(const TeamPtr& team, const TensorVector& sources, const TensorTable& copies);
+
+/// Undefined inputs count as zeros, but a row of nothing else gives an undefined sum.
+TensorVector reduce_tracked(const TeamPtr& team, const TensorTable& inputs,
+                            const std::vector<Form>& forms, Device destination);
+
+/// The last members may go without a size, or a part.
+TensorVector scatter_tracked(const TeamPtr& team, const at::Tensor& source,
+                             const std::vector<std::int64_t>& sizes, std::int64_t dim);
+at::Tensor gather_tracked(const TeamPtr& team, const TensorVector& parts, std::int64_t dim,
+                          Device destination);
+
+/// At least one size, and at most `parts`.
+std::vector<std::int64_t> chunk_sizes(std::int64_t extent, std::size_t parts, Chunking chunking);
+
+}  // namespace dp::detail::libtorch

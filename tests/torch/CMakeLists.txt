@@ -1,0 +1,34 @@
+dp_require_catch2()
+
+dp_glob(sources *.cpp)
+dp_add_torch_program(dp_torch_tests ${sources})
+target_link_libraries(dp_torch_tests PRIVATE Catch2::Catch2WithMain)
+dp_merge_by_folder(dp_torch_tests)
+
+function(dp_add_torch_cases rig filter)
+  add_test(NAME torch.${rig} COMMAND dp_torch_tests "${filter}" --colour-mode none)
+  set_tests_properties(torch.${rig} PROPERTIES ENVIRONMENT DP_TEST_RIG=${rig} LABELS torch
+    TIMEOUT 900 SKIP_REGULAR_EXPRESSION "test cases: +[0-9]+ \\| +[0-9]+ skipped\n")
+endfunction()
+
+dp_add_torch_cases(sim "*")
+if(DP_WITH_CUDA)
+  dp_add_torch_cases(gpu "~[faults]")
+  set_tests_properties(torch.gpu PROPERTIES RESOURCE_LOCK gpu)
+endif()
+
+# Each compiles the adapter again, so they have a label of their own.
+set(ways fetched)
+if(DP_INSTALL)
+  list(APPEND ways installed)
+endif()
+foreach(way IN LISTS ways)
+  add_test(NAME torch.package.${way} COMMAND "${CMAKE_COMMAND}" -DWAY=${way} -DCONFIG=$<CONFIG>
+    "-DGENERATOR=${CMAKE_GENERATOR}" "-DCACHE_FILE=${PROJECT_BINARY_DIR}/tests/package/cache.cmake"
+    "-DSOURCE_DIR=${PROJECT_SOURCE_DIR}" "-DBUILD_DIR=${PROJECT_BINARY_DIR}"
+    "-DWORK_DIR=${CMAKE_CURRENT_BINARY_DIR}/${way}"
+    "-DCONSUMER_DIR=${CMAKE_CURRENT_SOURCE_DIR}/consumer"
+    -P "${PROJECT_SOURCE_DIR}/tests/package/consume.cmake")
+  set_tests_properties(torch.package.${way} PROPERTIES LABELS torch-package TIMEOUT 1800
+    ENVIRONMENT "Torch_DIR=${Torch_DIR};TORCH_CUDA_ARCH_LIST=8.0")
+endforeach()
