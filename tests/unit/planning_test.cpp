@@ -9,6 +9,7 @@
 #include "dp/detail/planning/peer_budget.hpp"
 #include "dp/detail/planning/routes.hpp"
 #include "dp/detail/planning/scratch_ring.hpp"
+#include "dp/detail/planning/wire.hpp"
 #include "dp/sim/description.hpp"
 
 namespace {
@@ -111,6 +112,20 @@ TEST_CASE("a region visits a view's bytes in the order asked for", "[unit][plann
     CAPTURE(trial);
     REQUIRE(visited == every_byte_of(view));
   }
+}
+
+TEST_CASE("neighbours in memory travel as one copy only within one allocation",
+          "[unit][planning]") {
+  std::vector<float> memory(256);
+  const dp::TensorView first(memory.data(), 0, {128});
+  const dp::TensorView second(memory.data() + 128, 0, {128});
+  const auto extents = [&](std::uintptr_t a, std::uintptr_t b) {
+    const dp::detail::Column column{0, {{&first, true, a}, {&second, true, b}}};
+    return dp::detail::lay_out({column}, 1 << 20, false).endpoints.front().extents.size();
+  };
+  CHECK(extents(512, 512) == 1);
+  CHECK(extents(512, 1024) == 2);
+  CHECK(extents(0, 0) == 2);
 }
 
 TEST_CASE("scratch blocks never share a byte, and inherit their forerunners' users",

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "dp/detail/planning/geometry.hpp"
@@ -44,7 +45,8 @@ inline ArenaLayout arena_layout(const TensorList& tensors) {
 /// A checked tensor.
 struct Operand {
   const TensorView* view = nullptr;
-  bool reachable = false;  ///< Links, or for host memory the copy engines, can reach it.
+  bool reachable = false;         ///< Links, or for host memory the copy engines, can reach it.
+  std::uintptr_t allocation = 0;  ///< Where the allocation around it starts; 0 if unknown.
 };
 
 /// The tensors of one endpoint. Row i has the same dtype and shape in every column.
@@ -59,9 +61,10 @@ struct Wire {
   std::vector<Endpoint> endpoints;  ///< One per column.
 };
 
-/// Appends an extent, as part of the one before it if wire and memory both run on.
-inline void extend(Endpoint& endpoint, Extent next, bool across_padding) {
-  if (!endpoint.extents.empty()) {
+/// Appends an extent, as part of the one before it if wire and memory both run on. Allocations can
+/// lie end to end, but CUDA refuses a copy that spans two.
+inline void extend(Endpoint& endpoint, Extent next, bool same_allocation, bool across_padding) {
+  if (same_allocation) {
     Extent& last = endpoint.extents.back();
     if (last.direct && next.direct && (across_padding || last.end() == next.offset) &&
         next.region.address - last.region.address == next.offset - last.offset) {
@@ -89,6 +92,7 @@ inline Wire lay_out(const std::vector<Column>& columns, std::uint64_t large, boo
 
   Wire wire;
   for (const Column& column : columns) wire.endpoints.push_back({column.rank, {}});
+  std::vector<std::uintptr_t> allocations(columns.size());  // Of each column's latest row.
   std::uint64_t offset = 0;
   bool shared = false;  // Whether the last section takes more rows.
   for (const std::size_t i : rows) {
@@ -103,7 +107,9 @@ inline Wire lay_out(const std::vector<Column>& columns, std::uint64_t large, boo
       const Operand& operand = columns[c].rows[i];
       Region region = region_of(*operand.view, order);
       const bool direct = operand.reachable && !region.layout;
-      extend(wire.endpoints[c], {offset, bytes[i], std::move(region), direct}, columns[c].arena);
+      const std::uintptr_t before = std::exchange(allocations[c], operand.allocation);
+      extend(wire.endpoints[c], {offset, bytes[i], std::move(region), direct},
+             before != 0 && before == operand.allocation, columns[c].arena);
     }
     offset += round_up(bytes[i], arenas ? arena_alignment : wire_alignment);
   }

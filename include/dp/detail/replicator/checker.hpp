@@ -107,7 +107,7 @@ class Checker {
       }
     }
     if (use != Use::alias) (use == Use::write ? writes_ : reads_).push_back({bounds, &view, name});
-    return {&view, reachable};
+    return {&view, reachable, found_.begin};
   }
 
   /// Refuses a target that overlaps anything, then notes the targets in the request.
