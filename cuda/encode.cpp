@@ -29,29 +29,35 @@ void append(std::vector<std::byte>& table, const Record& record) {
   put(table.data() + table.size() - sizeof record, record);
 }
 
-/// Appends a record for each item, and the records' numbers by tile. `describe` gives an item's
+/// Appends a record for each item, and the index by tile. `describe` gives an item's
 /// record but for its first tile, and may append more to the table.
 template <class Record, class Item, class Describe>
 TiledLaunch encode_tiled(gsl::span<const Item> items, std::vector<std::byte>& table,
                          const Describe& describe) {
   TiledLaunch launch;
   for (const Item& item : items) launch.tiles += tiles_in(item.bytes);
+  // A search costs a block little, and an entry for each tile of a large model costs much to
+  // upload.
+  while ((launch.tiles >> launch.index_shift) > 8192 + 2 * items.size()) ++launch.index_shift;
+  const std::uint64_t entries = ((launch.tiles - 1) >> launch.index_shift) + 2;
   launch.records_at = round_up(table.size(), sizeof(Record));
   launch.tile_records_at = launch.records_at + items.size() * sizeof(Record);
-  table.resize(round_up(launch.tile_records_at + launch.tiles * sizeof(std::uint32_t), 8));
+  table.resize(round_up(launch.tile_records_at + entries * sizeof(std::uint32_t), 8));
 
   std::uint64_t tile = 0;
+  std::uint64_t entry = 0;
   std::uint32_t number = 0;
   for (const Item& item : items) {
     Record record = describe(item, launch);
     record.first_tile = static_cast<std::uint32_t>(tile);
     put(table.data() + launch.records_at + number * sizeof record, record);
     std::byte* tile_records = table.data() + launch.tile_records_at;
-    for (const std::uint64_t end = tile + tiles_in(item.bytes); tile < end; ++tile) {
-      put(tile_records + tile * sizeof number, number);
+    for (tile += tiles_in(item.bytes); (entry << launch.index_shift) < tile; ++entry) {
+      put(tile_records + entry * sizeof number, number);
     }
     ++number;
   }
+  put(table.data() + launch.tile_records_at + entry * sizeof number, number - 1);
   return launch;
 }
 

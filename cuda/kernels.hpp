@@ -17,8 +17,9 @@ inline constexpr unsigned tile_vectors = block_threads * thread_vectors;
 /// One block's share of a move or a range.
 inline constexpr unsigned tile_bytes = tile_vectors * 16;
 
-// A launch's part of a table holds a record per move or range, then for each tile the number of
-// its record, then the StridedRecords. The kernels take a TiledArguments.
+// A launch's part of a table holds a record per move or range, then an index, then the
+// StridedRecords. The index has the record number of every 2^index_shift-th tile, and last that of
+// the final record. The kernels take a TiledArguments.
 
 inline constexpr std::uint32_t from_scratch = 1;
 inline constexpr std::uint32_t to_scratch = 2;
@@ -65,6 +66,7 @@ struct TiledArguments {
   const std::uint32_t* tile_records;
   std::uint64_t scratch;
   std::uint64_t* sum;  ///< The checksum kernel adds to it.
+  std::uint64_t index_shift;
 };
 
 /// The 16-byte packs of elements that a thread folds.

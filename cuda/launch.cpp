@@ -27,7 +27,7 @@ TiledArguments tiled_arguments(const void* table, const TiledLaunch& launch, voi
   const auto* bytes = static_cast<const std::byte*>(table);
   return {bytes + launch.records_at,
           reinterpret_cast<const std::uint32_t*>(bytes + launch.tile_records_at),
-          reinterpret_cast<std::uintptr_t>(scratch), sum};
+          reinterpret_cast<std::uintptr_t>(scratch), sum, launch.index_shift};
 }
 
 ReduceArguments reduce_arguments(const ReduceLaunch& launch) {

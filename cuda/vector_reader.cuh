@@ -19,7 +19,19 @@ __device__ __forceinline__ void store_at(std::uint64_t address, T value) {
 /// The record of this block's tile.
 template <class Record>
 __device__ __forceinline__ Record record_of_block(const TiledArguments& arguments) {
-  return static_cast<const Record*>(arguments.records)[__ldg(arguments.tile_records + blockIdx.x)];
+  const auto* records = static_cast<const Record*>(arguments.records);
+  const std::uint32_t* index = arguments.tile_records + (blockIdx.x >> arguments.index_shift);
+  unsigned low = __ldg(index);
+  unsigned high = arguments.index_shift == 0 ? low : __ldg(index + 1);
+  while (low < high) {
+    const unsigned middle = high - (high - low) / 2;
+    if (records[middle].first_tile <= blockIdx.x) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return records[low];
 }
 
 /// Splits bytes of any alignment into a head, a body of 16-byte vectors and a tail of less than 32
