@@ -22,7 +22,8 @@ class CallerWork {
                                 std::to_string(ranks.size()) + " ranks; give one each, or none");
     }
     for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
-      mark({ranks[rank], streams.empty() ? nullptr : streams[rank]}, rank);
+      const bool repeated = streams.empty() && rank > 0 && ranks[rank] == ranks[rank - 1];
+      if (!repeated) mark({ranks[rank], streams.empty() ? nullptr : streams[rank]}, rank);
     }
   }
   /// The same for one stream.

@@ -44,7 +44,9 @@ class Flight {
   /// Marks the end of the step just queued.
   void record(int lane) {
     const LaneStream& stream = *program_.tracks[lane].stream;
-    expect(driver_.record(stream.queue(), stream.event(lanes_[lane].issued)), lane, false);
+    const int turn = issued(lane);
+    if (has_event(lane, turn))
+      expect(driver_.record(stream.queue(), stream.event(turn)), lane, false);
     ++lanes_[lane].issued;
   }
 
@@ -138,8 +140,14 @@ class Flight {
     return timeout_ + std::chrono::milliseconds(10) * static_cast<std::int64_t>(bytes_ >> 20);
   }
 
+  bool has_event(int lane, int turn) const {
+    const Program::Track& track = program_.tracks[lane];
+    return track.ends_with_event || turn + 1 < static_cast<int>(track.steps.size());
+  }
+
   Status query(int lane, int turn) const {
     const LaneStream& stream = *program_.tracks[lane].stream;
+    if (!has_event(lane, turn)) return driver_.query_stream(stream.queue());
     return driver_.query_event(stream.queue().device, stream.event(turn));
   }
 

@@ -26,6 +26,9 @@ struct Program {
   struct Track {
     const LaneStream* stream = nullptr;  ///< Null for the host's lane.
     std::vector<int> steps;
+    /// Whether the last step records an event. Unless a stream waits for it, the host saves the
+    /// time and asks the stream.
+    bool ends_with_event = false;
   };
 
   /// One rank's kernel arguments. The first run uploads them.

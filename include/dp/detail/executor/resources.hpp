@@ -78,6 +78,13 @@ class Resources {
         program.entries[i] = driver_.encode_ranges(checksum->ranges, image);
       }
     }
+    for (const Step& step : steps) {
+      if (lanes[step.lane].kind == Lane::Kind::host) continue;
+      for (const int earlier : step.after) {
+        Program::Track& track = program.tracks[steps[earlier].lane];
+        track.ends_with_event = track.ends_with_event || earlier == track.steps.back();
+      }
+    }
     for (std::size_t i = 0; i < lanes.size(); ++i) {
       if (lanes[i].kind == Lane::Kind::host) continue;
       program.tracks[i].stream = &stream_for(lanes[i], program.tracks[i].steps.size(), call);

@@ -8,8 +8,8 @@
 
 namespace dp::detail {
 
-/// Plans a request as NCCL groups. A group takes any amount that travels in place, and a bucket of
-/// what passes through scratch memory, which one kernel per rank packs and one unpacks.
+/// Plans a request as NCCL groups. A group takes any amount that travels in place, and a few
+/// buckets of what passes through scratch memory, which one kernel per rank packs and one unpacks.
 class NcclPlanner {
  public:
   explicit NcclPlanner(PlanBuilder& builder)
@@ -20,9 +20,10 @@ class NcclPlanner {
         ranks_(builder.settings().ranks) {}
 
   void plan() {
-    // Inputs and results of one group while the results of the group before are put away.
-    graph_.set_capacity((request_.folds.empty() ? 2 : 4) * round_up(limits_.bucket, grain),
-                        limits_.staging / 2);
+    // NCCL starts a thread for each non-blocking group, so groups are as large as scratch memory
+    // allows while the group before is still being put away.
+    const std::uint64_t room = 3 * round_up(limits_.bucket, grain);
+    graph_.set_capacity(2 * room, limits_.staging / 2);
     std::vector<std::vector<Stretch>> lists;
     for (std::size_t i = 0; i < request_.flows.size() + request_.folds.size(); ++i) {
       lists.push_back(
@@ -33,8 +34,8 @@ class NcclPlanner {
     std::vector<Chunk> group;
     std::uint64_t buffered = 0;
     for (const Chunk& chunk : interleave(lists)) {
-      const std::uint64_t bytes = direct(chunk) ? 0 : round_up(chunk.stretch.bytes, grain);
-      if (!group.empty() && (buffered + bytes > limits_.bucket || group.size() == most_chunks)) {
+      const std::uint64_t bytes = weight(chunk) * round_up(chunk.stretch.bytes, grain);
+      if (!group.empty() && (buffered + bytes > room || group.size() == most_chunks)) {
         emit(std::exchange(group, {}));
         buffered = 0;
       }
@@ -79,6 +80,16 @@ class NcclPlanner {
     if (request_.in_place || with_host(i) || !all_direct(targets(i), stretch)) return false;
     return request_.folds.empty() ? direct_address(request_.flows[i].source, stretch).has_value()
                                   : all_direct(request_.folds[i].inputs, stretch);
+  }
+
+  /// How many times its size a chunk counts towards a group: once for each block of scratch memory
+  /// that a rank may need, and more with the host, whose copies overlap only with other groups.
+  std::uint64_t weight(const Chunk& chunk) const {
+    if (direct(chunk)) return 0;
+    if (with_host(chunk.index)) return 3;
+    const bool packed =
+        !request_.folds.empty() && !all_direct(request_.folds[chunk.index].inputs, chunk.stretch);
+    return packed ? 2 : 1;
   }
 
   std::uint64_t limit_of(const Chunk& section) const {

@@ -113,7 +113,7 @@ class PlanBuilder {
     Traffic& traffic = graph_.plan().traffic;
     (with_host ? traffic.host : traffic[transport]) += payload;
     hops_.insert({with_host ? -1 : static_cast<int>(transport), from, to});
-    if (!verifier_) return;
+    if (!verifier_ || sent.batched) return;
     const int sum = verifier_->sum(sent);
     verifier_->expect({sum, verifier_->sum(received), from, to, transport});
   }

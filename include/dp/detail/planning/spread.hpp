@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -46,6 +46,11 @@ class Spread {
         nodes_(builder.settings().ranks + 1) {
     for (const Endpoint& target : targets) node(target.rank).target = &target;
     for (const Hop& hop : tree) ++node(hop.from).sends_left;
+    const auto keeps = [this](const Hop& hop) {
+      return node(hop.to).target != nullptr && direct_address(*node(hop.to).target, chunk_);
+    };
+    batched_ = builder.verifier() != nullptr && !tree.empty() && !origin.place.in_scratch &&
+               std::all_of(tree.begin(), tree.end(), keeps);
     node(origin.place.rank).piece = origin;
     settle(origin.place.rank);
   }
@@ -56,6 +61,7 @@ class Spread {
   void advance() {
     const Hop& first = (*tree_)[next_];
     Piece& from = node(first.from).piece;
+    from.batched = batched_;
     std::vector<int> receivers;
     for (std::size_t i = next_; i < (first.staged ? tree_->size() : next_ + 1); ++i) {
       if ((*tree_)[i].staged == first.staged) receivers.push_back((*tree_)[i].to);
@@ -95,6 +101,7 @@ class Spread {
   void settle(int rank) {
     const Node& holder = node(rank);
     if (holder.sends_left > 0) return;
+    if (batched_) builder_->verifier()->batch(*tree_, chunk_.offset, holder.piece);
     if (holder.target != nullptr) {
       builder_->deliver({{holder.target, chunk_, holder.piece}});
     } else {
@@ -109,6 +116,7 @@ class Spread {
   std::vector<Node> nodes_;
   std::size_t next_ = 0;
   bool staged_ = false;
+  bool batched_ = false;
 };
 
 }  // namespace dp::detail

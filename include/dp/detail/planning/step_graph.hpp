@@ -15,8 +15,9 @@ namespace dp::detail {
 struct Piece {
   Place place;
   std::uint64_t bytes = 0;
-  int ready = -1;  ///< The step that fills it, if one does.
-  int sum = -1;    ///< Its checksum's number, once one is taken.
+  int ready = -1;        ///< The step that fills it, if one does.
+  int sum = -1;          ///< Its checksum's number, once one is taken.
+  bool batched = false;  ///< Verifier::batch has it checked, together with others.
 };
 
 /// Collects steps, and derives their dependencies from the pieces that they read and write.

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "dp/detail/planning/routes.hpp"
 #include "dp/detail/planning/step_graph.hpp"
 
 namespace dp::detail {
@@ -44,8 +45,18 @@ class Verifier {
 
   void expect(const Check& check) { checks_.push_back(check); }
 
+  /// For a chunk that every rank of a tree keeps in the caller's memory. It can be read at any
+  /// time, so one kernel per rank checks all such chunks of the tree at the end.
+  void batch(const Tree& tree, std::uint64_t offset, const Piece& piece) {
+    const auto [entry, fresh] = batch_of_.try_emplace(&tree, batches_.size());
+    if (fresh) batches_.push_back({tree, {}});
+    batches_[entry->second].pieces[piece.place.rank].emplace(offset, piece);
+  }
+
   /// Fetches the sums so far, and hands their checks to the gate that comes next.
   std::vector<Check> flush() {
+    for (const Batch& batch : std::exchange(batches_, {})) check(batch);
+    batch_of_.clear();
     for (auto& [rank, tray] : trays_) fetch(tray);
     trays_.clear();
     return std::exchange(checks_, {});
@@ -57,6 +68,24 @@ class Verifier {
     Piece block;
     std::vector<int> sums;
   };
+
+  struct Batch {
+    Tree tree;
+    std::map<int, std::map<std::uint64_t, Piece>> pieces;  ///< By rank, then by wire offset.
+  };
+
+  void check(const Batch& batch) {
+    std::map<int, int> sums;
+    for (const auto& [rank, pieces] : batch.pieces) {
+      std::vector<const Piece*> in_order;
+      for (const auto& [offset, piece] : pieces) in_order.push_back(&piece);
+      sums[rank] = sum(in_order);
+    }
+    for (const Hop& hop : batch.tree) {
+      expect({sums.at(hop.from), sums.at(hop.to), hop.from, hop.to,
+              hop.staged ? Transport::staged : Transport::p2p});
+    }
+  }
 
   Tray& tray_with_room(int rank) {
     Tray& tray = trays_[rank];
@@ -78,6 +107,8 @@ class Verifier {
 
   StepGraph& graph_;
   std::map<int, Tray> trays_;
+  std::vector<Batch> batches_;
+  std::map<const Tree*, std::size_t> batch_of_;
   std::vector<Check> checks_;
 };
 
