@@ -15,7 +15,9 @@ class FlowPlanner {
 
   void plan() {
     const Limits& limits = builder_.settings().limits;
-    const std::size_t width = wave_size(flows_.size(), limits);
+    // An all-to-all has a flow for each pair, and all of them at once would leave chunks tiny.
+    const std::size_t width =
+        wave_size(std::min<std::size_t>(flows_.size(), routes_.ranks()), limits);
     // Two blocks for each flow, one filling and one draining, and never so few that a hiccup
     // stalls.
     const std::uint64_t blocks = std::max<std::uint64_t>(4, 2 * width);
