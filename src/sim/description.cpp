@@ -125,6 +125,13 @@ Description preset(std::string_view name) {
                             detail::simulation::listed(preset_names()));
 }
 
+Description with_links(const Topology& topology) {
+  Description machine = uniform(static_cast<int>(topology.links.size()));
+  machine.name = "custom";
+  machine.topology.links = topology.links;
+  return machine;
+}
+
 Description uniform(int gpus, Link link) {
   if (gpus < 1 || gpus > max_gpus) {
     throw InvalidArgument("dp::sim::uniform", "gpus",

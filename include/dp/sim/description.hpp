@@ -80,6 +80,9 @@ std::vector<std::string> preset_names();
 /// A healthy machine. Ignores case and outer spaces; throws InvalidArgument for an unknown name.
 Description preset(std::string_view name);
 
+/// GPUs of 16 GiB with the links of a topology, such as one from dp::parse_topology.
+Description with_links(const Topology& topology);
+
 /// `gpus` GPUs of 16 GiB, with the same link between every two.
 Description uniform(int gpus, Link link = {LinkKind::pix, 0, true});
 
