@@ -25,6 +25,11 @@ dp_glob_at_least_one(dp_sources src/*.cpp src/sim/*.cpp)
 dp_add_library(dp STATIC ${dp_sources})
 add_library(dp::dp ALIAS dp)
 
+dp_glob(dp_diagnosis_sources src/diagnosis/*.cpp)
+dp_add_library(dp_diagnosis OBJECT ${dp_diagnosis_sources})
+dp_merge_by_folder(dp_diagnosis)
+target_sources(dp PRIVATE $<TARGET_OBJECTS:dp_diagnosis>)
+
 # Also defined beside the CUDA driver, where it is not built, so that the linter sees it.
 dp_glob_at_least_one(dp_no_cuda_sources src/no_cuda/*.cpp)
 dp_add_library(dp_no_cuda OBJECT EXCLUDE_FROM_ALL ${dp_no_cuda_sources})

@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "dp/detail/driver/driver.hpp"
+#include "dp/detail/driver/inspector.hpp"
 
 namespace dp::detail::gpu {
 
@@ -12,7 +12,7 @@ inline cudaStream_t native(Stream stream) noexcept {
 }
 
 /// The real machine. Each group of members has a source file of its own.
-class CudaDriver final : public Driver {
+class CudaDriver final : public Driver, public Inspector {
  public:
   // devices.cpp
   Environment environment() override;
@@ -61,6 +61,11 @@ class CudaDriver final : public Driver {
   void pause(Duration since, Duration deadline) noexcept override;
   void enter(Phase phase, const char* name) noexcept override;
   void leave() noexcept override;
+
+  // inspection.cpp
+  bool was_forked() override;
+  CardList cards() override;
+  Status burn(Queue queue, Duration time) override;
 };
 
 }  // namespace dp::detail::gpu

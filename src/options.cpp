@@ -98,6 +98,9 @@ Options::Options() : log(log_to_stderr) {
     max_busy_gpus = setting.is_off() ? 0 : setting.small_count();
   }
   if (const Setting setting{"DP_PROVE", "on or off"}) prove = setting.flag();
+  if (const Setting setting{"DP_CHILD_PROVER", "on, off, or the path of the dp command"}) {
+    if (!setting.is_off()) child_prover = setting.is_on() ? "dp" : setting.text();
+  }
   if (const Setting setting{"DP_VERIFY", "off, always, or N for every Nth operation"}) {
     if (setting.is_on() || setting.is("always")) {
       verify_every = 1;
@@ -140,6 +143,7 @@ void detail::check_options(std::string_view call, const Options& options) {
         std::to_string(options.staging_bytes));
   check("max_busy_gpus", busy_cap_problem(options.max_busy_gpus),
         std::to_string(options.max_busy_gpus));
+  check("child_prover", path_problem(options.child_prover));
   check("journal", path_problem(options.journal));
   check("nccl_path", path_problem(options.nccl_path));
   check("backend", options.backend.driver() ? "" : "is empty: it was moved from");

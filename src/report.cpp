@@ -230,6 +230,10 @@ std::string_view to_string(LinkState state) {
       return "corrupt";
     case LinkState::suspended:
       return "suspended";
+    case LinkState::hung:
+      return "hung";
+    case LinkState::unproved:
+      return "unproved";
   }
   return "unknown";
 }
@@ -262,6 +266,10 @@ std::string_view to_string(Fallback::Cause cause) {
       return "staging-shrunk";
     case Fallback::Cause::staging_pageable:
       return "staging-pageable";
+    case Fallback::Cause::peer_hang:
+      return "peer-hang";
+    case Fallback::Cause::peer_unproved:
+      return "peer-unproved";
   }
   return "unknown";
 }

@@ -24,6 +24,8 @@ enum class LinkState : std::uint8_t {
   failed,       ///< A copy over it returned an error.
   corrupt,      ///< It delivered wrong bytes.
   suspended,    ///< NCCL hung, and a peer copy that hangs could not be cancelled.
+  hung,         ///< Its proof in a child process hung or crashed.
+  unproved,     ///< That child did not get to it.
 };
 
 struct LinkReport {
@@ -58,6 +60,8 @@ struct Fallback {
     scratch_shrunk,    ///< Device memory is short, so buckets are smaller.
     staging_shrunk,    ///< Pinned memory is short, so the ring is smaller.
     staging_pageable,  ///< No memory could be pinned.
+    peer_hang,         ///< In the child of Options::child_prover.
+    peer_unproved,     ///< That child could not try some links, which stay closed.
   };
 
   Cause cause = Cause::retry;

@@ -10,12 +10,12 @@ namespace {
 
 using detail::simulation::folded;
 
-constexpr std::array<std::string_view, 20> fault_names{
-    "nccl-missing", "nccl-init",    "nccl-init-hang", "nccl-op",    "nccl-hang",
-    "nccl-async",   "nccl-corrupt", "peer-711",       "peer-205",   "peer-217",
-    "peer-corrupt", "peer-hang",    "peer-slow",      "peer-error", "slots-taken",
-    "no-pinned",    "oom",          "device-lost",    "sticky",     "no-device"};
-static_assert(fault_names.size() == static_cast<std::size_t>(FaultKind::no_device) + 1);
+constexpr std::array<std::string_view, 24> fault_names{
+    "nccl-missing", "nccl-init",  "nccl-init-hang", "nccl-op",       "nccl-hang",    "nccl-async",
+    "nccl-corrupt", "peer-711",   "peer-205",       "peer-217",      "peer-corrupt", "peer-hang",
+    "peer-slow",    "peer-error", "slots-taken",    "no-pinned",     "oom",          "device-lost",
+    "sticky",       "no-device",  "small-shm",      "nccl-mismatch", "forked",       "power-cut"};
+static_assert(fault_names.size() == static_cast<std::size_t>(FaultKind::power_cut) + 1);
 
 [[noreturn]] void refuse_fault(std::string_view item, const std::string& problem) {
   throw InvalidArgument("dp::sim::parse_faults", "text",

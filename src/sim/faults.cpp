@@ -9,8 +9,18 @@ GpuSet named_gpus(const Fault& fault) {
   return (fault.a ? only(*fault.a) : 0) | (fault.b ? only(*fault.b) : 0);
 }
 
+void Faults::add(Fault fault) {
+  if (fault.kind == FaultKind::forked) {
+    fault.kind = FaultKind::no_device;
+    fault.cause = NoDevice::Cause::forked;
+  }
+  faults_.push_back(fault);
+}
+
 void Faults::clear(std::optional<FaultKind> kind) {
-  const auto cleared = [kind](const Fault& fault) { return !kind || fault.kind == kind; };
+  const auto cleared = [kind](const Fault& fault) {
+    return !kind || fault.kind == kind || (kind == FaultKind::forked && is_fork(fault));
+  };
   faults_.erase(std::remove_if(faults_.begin(), faults_.end(), cleared), faults_.end());
 }
 

@@ -32,7 +32,8 @@ class Faults {
 
   explicit Faults(sim::Statistics& statistics) : statistics_(statistics) {}
 
-  void add(const Fault& fault) { faults_.push_back(fault); }
+  void add(Fault fault);
+  const std::vector<Fault>& all() const { return faults_; }
   void clear(std::optional<FaultKind> kind);
 
   /// A call that concerns any of `gpus`.
@@ -51,6 +52,11 @@ class Faults {
   sim::Statistics& statistics_;
   std::vector<Fault> faults_;  // Each one's after_calls counts down.
 };
+
+/// Faults::add() stores FaultKind::forked in this form.
+inline bool is_fork(const Fault& fault) {
+  return fault.kind == FaultKind::no_device && fault.cause == NoDevice::Cause::forked;
+}
 
 /// The GPUs that a fault names.
 GpuSet named_gpus(const Fault& fault);

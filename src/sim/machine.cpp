@@ -39,7 +39,7 @@ void push_callers(World& world, Lane& lane, JobPtr job) {
 }
 
 void check_fault(const World& world, const Fault& fault) {
-  if (fault.kind > FaultKind::no_device) refuse_call("inject", "fault.kind", "is unknown");
+  if (fault.kind > FaultKind::power_cut) refuse_call("inject", "fault.kind", "is unknown");
   if (fault.a) gpu_of(world, "inject", "fault.a", *fault.a);
   if (fault.b) gpu_of(world, "inject", "fault.b", *fault.b);
   if (fault.b && (!fault.a || fault.a == fault.b)) {

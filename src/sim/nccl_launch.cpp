@@ -54,7 +54,8 @@ Status SimCommunicators::launch(gsl::span<const NcclOperation> operations) {
   std::uint64_t largest = 1;
   for (const Exchange& each : next.group->exchanges) largest = std::max(largest, each.bytes());
   Faults& faults = world_.faults;
-  if (faults.strike_group(FaultKind::nccl_op, gpu_set_, largest)) {
+  if (faults.strike_group(FaultKind::nccl_op, gpu_set_, largest) ||
+      faults.strike_group(FaultKind::nccl_mismatch, gpu_set_, largest)) {
     return fail(nccl_code::cuda_error, call, "Cuda failure 'invalid device function' (simulated)");
   }
   if (faults.strike_group(FaultKind::nccl_hang, gpu_set_, largest)) next.hangs = true;

@@ -25,6 +25,10 @@ NcclLibrary SimDriver::load_nccl(const std::string& path) {
     return library;
   }
   library = {"", file, nccl.version, nccl.shares_gpus, nccl.p2p_disabled};
+  if (world_.faults.peek(FaultKind::nccl_mismatch)) {
+    library.path = "/opt/framework/lib/libnccl.so.2";
+    library.version = 21403;
+  }
   if (nccl.version < first_non_blocking_version) {
     library.problem = "it is older than 2.14, the first with non-blocking communicators";
   } else {
@@ -71,7 +75,8 @@ Status SimCommunicators::start(gsl::span<const Device> ranks) {
   pending_polls_ = 1 + world_.random.below(3);
   if (std::bitset<64>(gpu_set_).count() < gpus_.size() && !world_.description.nccl.shares_gpus) {
     (void)fail(nccl_code::invalid_usage, init_call, "Duplicate GPU detected");
-  } else if (world_.faults.strike_group(FaultKind::nccl_init, gpu_set_)) {
+  } else if (world_.faults.strike_group(FaultKind::nccl_init, gpu_set_) ||
+             world_.faults.strike_group(FaultKind::small_shm, gpu_set_)) {
     const Status failure = fail(nccl_code::system_error, init_call,
                                 "Error while creating shared memory segment (simulated)");
     // A real init fails in the call or in its background thread.

@@ -2,12 +2,12 @@
 
 #include <memory>
 
-#include "dp/detail/driver/driver.hpp"
+#include "dp/detail/driver/inspector.hpp"
 #include "world.hpp"
 
 namespace dp::detail::simulation {
 
-class SimDriver final : public Driver {
+class SimDriver final : public Driver, public Inspector {
  public:
   explicit SimDriver(std::shared_ptr<World> world) : owner_(std::move(world)), world_(*owner_) {}
 
@@ -51,6 +51,12 @@ class SimDriver final : public Driver {
   void enter(Phase phase, const char* name) noexcept override;
   void leave() noexcept override;
 
+  HostFacts host(gsl::span<const Gpu> gpus) override;
+  bool was_forked() override;
+  CardList cards() override;
+  Status burn(Queue queue, Duration time) override;
+  std::shared_ptr<Driver> twin() override;
+
  private:
   /// Whether a call works on a stream of another GPU than the one that it names.
   enum class Foreign : std::uint8_t { allowed, refused };
@@ -72,6 +78,7 @@ class SimDriver final : public Driver {
 
   std::shared_ptr<World> owner_;
   World& world_;
+  std::chrono::system_clock::time_point booted_ = std::chrono::system_clock::now();
 };
 
 }  // namespace dp::detail::simulation

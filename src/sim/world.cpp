@@ -47,6 +47,11 @@ Status World::health(const char* call, GpuSet gpus) {
     wreck(fault->a ? named_gpus(*fault) : every_gpu,
           kind == FaultKind::sticky ? cuda_code::illegal_address : cuda_code::unknown);
   }
+  if (const Fault* cut = faults.peek(FaultKind::power_cut); cut && cut->from_operation != 0) {
+    if (wrecked_ != every_gpu && faults.strike_gpus(FaultKind::power_cut, every_gpu)) {
+      wreck(every_gpu, cuda_code::unknown);
+    }
+  }
   const bool failing = wrecked_ == every_gpu || (wrecked_ & gpus) != 0;
   return Status::cuda(failing ? sticky_code_ : 0, call);
 }

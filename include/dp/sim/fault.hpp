@@ -22,16 +22,22 @@ enum class FaultKind : std::uint8_t {
   peer_711,        ///< Enabling peer access gives that error.
   peer_205,
   peer_217,
-  peer_corrupt,  ///< Direct peer traffic, NCCL's included, succeeds and delivers wrong bytes.
-  peer_hang,     ///< It never ends. Clearing the fault does not free a copy that has hung.
-  peer_slow,     ///< It takes `slowdown` times as long.
-  peer_error,    ///< A direct peer copy's call gives a non-sticky error.
-  slots_taken,   ///< Another process holds `slots` of a GPU's eight peer slots.
-  no_pinned,     ///< Pinned allocations fail.
-  oom,           ///< Device allocations fail.
-  device_lost,   ///< Once struck, the GPU's work stops and its calls give 999, for good.
-  sticky,        ///< Once struck, calls give 700, for good.
-  no_device,     ///< The process sees no usable GPU, for `cause`.
+  peer_corrupt,   ///< Direct peer traffic, NCCL's included, succeeds and delivers wrong bytes.
+  peer_hang,      ///< It never ends. Clearing the fault does not free a copy that has hung.
+  peer_slow,      ///< It takes `slowdown` times as long.
+  peer_error,     ///< A direct peer copy's call gives a non-sticky error.
+  slots_taken,    ///< Another process holds `slots` of a GPU's eight peer slots.
+  no_pinned,      ///< Pinned allocations fail.
+  oom,            ///< Device allocations fail.
+  device_lost,    ///< Once struck, the GPU's work stops and its calls give 999, for good.
+  sticky,         ///< Once struck, calls give 700, for good.
+  no_device,      ///< The process sees no usable GPU, for `cause`.
+  small_shm,      ///< /dev/shm has 64 MiB, and NCCL's init ends in a system error.
+  nccl_mismatch,  ///< Another program's NCCL is loaded, whose launches give a CUDA error.
+  forked,         ///< Short for no_device with that cause. A child process is spared.
+  /// Work stops and calls give 999, for good, once the bursts of `dp stress` keep more than two
+  /// GPUs busy, or from `from_operation` if that is set.
+  power_cut,
 };
 
 enum class Corruption : std::uint8_t { junk, zeros, nothing_written, one_bit };

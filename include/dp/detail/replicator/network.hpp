@@ -169,7 +169,7 @@ class Network {
             (status.pending() ? "NCCL did not start in " + duration_text(options_.nccl_timeout) +
                                     " (DP_NCCL_TIMEOUT)"
                               : nccl.explain(status)) +
-                software());
+                nccl_host_clause(runner_.driver(), links_.topology()) + software());
       }
     }
     if (prover == nullptr) return;
@@ -186,6 +186,9 @@ class Network {
     };
     if (const LinkReport* liar = links_.find({LinkState::corrupt})) {
       drop_nccl(Fallback::Cause::nccl_unsafe, operation, 0, reason(*liar, "corrupts data"));
+    } else if (const LinkReport* risky = links_.find({LinkState::hung, LinkState::unproved})) {
+      drop_nccl(Fallback::Cause::nccl_unsafe, operation, 0,
+                reason(*risky, risky->state == LinkState::hung ? "hangs" : "is unproved"));
     } else if (const LinkReport* avoided = links_.find({LinkState::avoided})) {
       set_nccl_off(reason(*avoided, "is to be avoided"));
     }
@@ -195,7 +198,12 @@ class Network {
     Fallback::Cause cause = Fallback::Cause::nccl_error;
     if (failure.kind == Failure::Kind::nccl_timeout) cause = Fallback::Cause::nccl_timeout;
     if (failure.kind == Failure::Kind::nccl_mismatch) cause = Fallback::Cause::nccl_corrupt;
-    drop_nccl(cause, operation, failure.code, failure.what + software());
+    // NCCL connects on first use, so what breaks its init can break a collective instead.
+    const bool system =
+        cause == Fallback::Cause::nccl_error && failure.code == nccl_code::system_error;
+    drop_nccl(cause, operation, failure.code,
+              failure.what + (system ? nccl_host_clause(runner_.driver(), links_.topology()) : "") +
+                  software());
   }
 
   void drop_nccl(Fallback::Cause cause, const char* operation, int code,
@@ -223,8 +231,9 @@ class Network {
   std::string p2p_summary() const {
     if (!allowed(Transport::p2p)) return why_not_allowed(Transport::p2p);
     if (routes_.connected()) return "peer links join all ranks";
-    const LinkReport* broken = links_.find(
-        {LinkState::refused, LinkState::failed, LinkState::corrupt, LinkState::suspended});
+    const LinkReport* broken =
+        links_.find({LinkState::refused, LinkState::failed, LinkState::corrupt,
+                     LinkState::suspended, LinkState::hung, LinkState::unproved});
     if (broken == nullptr) {
       broken = links_.find(
           {LinkState::avoided, LinkState::unused, LinkState::over_budget, LinkState::incapable});

@@ -9,6 +9,7 @@
 
 #include "dp/detail/planning/peer_budget.hpp"
 #include "dp/detail/replicator/prover.hpp"
+#include "dp/detail/replicator/second_opinion.hpp"
 
 namespace dp::detail {
 
@@ -34,6 +35,8 @@ class PeerLinks {
   /// The GPUs, each once.
   const std::vector<Device>& gpus() const { return gpus_; }
 
+  const Topology& topology() const { return topology_; }
+
   /// The first link in one of the states, if any.
   const LinkReport* find(std::initializer_list<LinkState> states) const {
     for (const auto& [pair, link] : links_) {
@@ -57,6 +60,9 @@ class PeerLinks {
   /// `why_unused` is not empty, it opens nothing.
   void open(Prover* prover, const std::string& why_unused, const char* operation) {
     for (auto& [pair, link] : links_) reset(link, why_unused);
+    if (!options_.child_prover.empty() && find({LinkState::over_budget}) != nullptr) {
+      heed(prove_in_child(options_, gpus_), operation);
+    }
     if (prover != nullptr) prove_staging(*prover);
     // A link that fails frees slots and may split an island, so the choice is made again.
     for (bool settled = false; !settled;) {
@@ -150,6 +156,30 @@ class PeerLinks {
     } else if (!why_unused.empty()) {
       link.state = LinkState::unused;
       link.reason = why_unused;
+    }
+  }
+
+  /// Bars each link whose proof in the child did not come to an end. The others are proved here
+  /// too.
+  void heed(const ChildProof& proof, const char* operation) {
+    for (const LinkReport& hung : proof.hung) {
+      step_down(links_.at(std::minmax(position(hung.a), position(hung.b))), LinkState::hung,
+                Fallback::Cause::peer_hang, operation, 0,
+                "between " + to_string(hung.a) + " and " + to_string(hung.b) +
+                    ", in a child process, " + hung.reason);
+    }
+    for (auto& [pair, link] : links_) {
+      const Ledger::Pair ends = std::minmax(link.a, link.b);
+      if (link.state != LinkState::over_budget || proof.ended.count(ends) != 0) continue;
+      link.state = LinkState::unproved;
+      link.reason = "not proved in a child process (DP_CHILD_PROVER): " + proof.problem;
+    }
+    if (const LinkReport* left = find({LinkState::unproved})) {
+      recorder_.fell_back({Fallback::Cause::peer_unproved,
+                           operation,
+                           {},
+                           0,
+                           "links were " + left->reason + "; they are out of use"});
     }
   }
 

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dp/detail/driver/driver.hpp"
+
+namespace dp::detail {
+
+/// What the operating system says. An empty optional could not be read.
+struct HostFacts {
+  /// One GPU's place on the bus.
+  struct Slot {
+    Device device = 0;
+    bool in_sysfs = false;
+    std::optional<bool> iommu_translates;
+    /// The bridges above it that send peer traffic up to the CPU.
+    std::optional<std::vector<std::string>> acs_bridges;
+  };
+
+  std::optional<std::uint64_t> shm_free;               ///< 0 if /dev/shm is missing or read-only.
+  std::optional<std::vector<std::string>> interfaces;  ///< Those that are up.
+  std::vector<Slot> slots;
+  std::optional<int> gpus_on_bus;
+  std::string kernel_module;  ///< Its version; empty if none is loaded.
+  bool wsl = false;
+  bool virtual_machine = false;
+  bool nvswitch = false;
+  bool fabric_manager = false;  ///< Its process is visible, which from a container it is not.
+  std::optional<std::chrono::system_clock::time_point> booted;
+  std::vector<std::int64_t> processes;
+  std::map<std::string, std::string> settings;  ///< NCCL_* and DP_*.
+};
+
+/// One GPU as NVML sees it, whatever the mask. 0 stands for a figure that it would not give.
+struct Card {
+  std::string name;
+  std::string bus_id;
+  std::string problem;  ///< Why it does not answer.
+  bool mig = false;
+  bool exclusive = false;
+  int width = 0;
+  int max_width = 0;
+  std::uint64_t bar1_bytes = 0;
+  std::uint64_t bar1_used = 0;
+  int power_limit_watts = 0;
+  bool processes_known = false;
+  std::vector<std::int64_t> processes;  ///< Other than this one.
+  std::uint64_t process_bytes = 0;
+};
+
+struct CardList {
+  std::string problem;  ///< Why NVML gave nothing.
+  std::string driver_release;
+  std::string driver_path;
+  std::string runtime_path;
+  std::vector<Card> cards;
+};
+
+/// What diagnosis asks of a machine beyond Driver, from which a driver may also derive. The
+/// defaults describe this host, without a GPU.
+class Inspector {
+ public:
+  virtual ~Inspector() = default;
+
+  /// Calls neither CUDA nor NVML, so it cannot hang on a GPU.
+  virtual HostFacts host(gsl::span<const Gpu> gpus);
+  /// Nor does this.
+  virtual bool was_forked() { return false; }
+  virtual CardList cards() { return {"dp was built without CUDA", "", "", "", {}}; }
+  /// Enqueues arithmetic that loads the whole GPU for about `time`.
+  virtual Status burn(Queue /*queue*/, Duration /*time*/) {
+    return Status::cuda(cuda_code::no_device, "CUDA");
+  }
+  /// The machine as a new process would find it, or null if that takes a new process.
+  virtual std::shared_ptr<Driver> twin() { return nullptr; }
+};
+
+Inspector& inspector_of(Driver& driver);
+
+}  // namespace dp::detail

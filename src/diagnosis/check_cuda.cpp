@@ -1,0 +1,184 @@
+#include <algorithm>
+
+#include "diagnosis/checks.hpp"
+#include "diagnosis/phrases.hpp"
+#include "dp/detail/values/version_text.hpp"
+
+namespace dp::detail::diagnosis {
+namespace {
+
+const char* no_device_id(NoDevice::Cause cause) {
+  constexpr std::array ids{"built-without-cuda", "no-driver",       "driver-too-old",
+                           "driver-mismatch",    "no-hardware",     "mask-empty",
+                           "mask-invalid",       "forked",          "fabric-manager",
+                           "exclusive-mode",     "no-kernel-image", "too-few-devices"};
+  const auto index = static_cast<std::size_t>(cause);
+  return index < ids.size() ? ids[index] : "cuda-failed";
+}
+
+/// dp's errors give the cause in one sentence, then a remedy, then any call that failed.
+Finding& add_error(const Case& c, const std::string& id, const Mishap& mishap) {
+  const std::size_t first = mishap.what.find(". ");
+  Finding& finding = c.add(Severity::error, id, mishap.what.substr(0, first));
+  finding.devices = mishap.devices;
+  if (first == std::string::npos) return finding;
+  std::size_t last = mishap.what.find(" gave error ", first);
+  if (last != std::string::npos) last = mishap.what.rfind(". ", last);
+  if (last != std::string::npos) finding.evidence.push_back(mishap.what.substr(last + 2));
+  if (last != first) finding.remedy = mishap.what.substr(0, last).substr(first + 2);
+  if (!finding.remedy.empty() && finding.remedy.back() != '.') finding.remedy += '.';
+  return finding;
+}
+
+void add_no_device(const Case& c, const Mishap& mishap) {
+  using Cause = NoDevice::Cause;
+  Finding& finding = add_error(c, no_device_id(mishap.cause), mishap);
+  // The error's advice on the simulator is for programmers.
+  for (const char* advice : {", or set Options::backend", ". On a machine without a GPU"}) {
+    const std::size_t at = finding.remedy.find(advice);
+    if (at == std::string::npos) continue;
+    finding.remedy.resize(at);
+    finding.remedy += ". To try dp without a GPU: dp doctor --simulate k80-x4";
+  }
+  if (mishap.cause == Cause::too_few_devices) {
+    const auto& environment = c.evidence.environment;
+    finding.remedy = "Name only GPUs that exist, or none to use them all.";
+    if (environment && environment->mask) {
+      finding.evidence.push_back("CUDA_VISIBLE_DEVICES is \"" + *environment->mask + "\"");
+      finding.remedy += " CUDA renumbers the GPUs in the mask from 0.";
+    }
+  }
+  if (mishap.cause == Cause::no_driver || mishap.cause == Cause::no_hardware) {
+    if (c.host.gpus_on_bus) {
+      finding.evidence.push_back("the PCI bus shows " + counted(*c.host.gpus_on_bus, "NVIDIA GPU"));
+    }
+    if (c.host.gpus_on_bus == 0 && !c.host.wsl && c.host.kernel_module.empty()) {
+      finding.cause = "This machine has no NVIDIA GPU at all, so a driver alone will not help.";
+      finding.guess = true;
+    } else if (mishap.cause == Cause::no_driver && !c.host.kernel_module.empty()) {
+      finding.cause = "Kernel module " + c.host.kernel_module +
+                      " is loaded, so only the driver's libcuda.so.1 is out of reach, as in a "
+                      "container that was started without the GPUs.";
+      finding.guess = true;
+    }
+    if (c.host.wsl) finding.remedy += " Under WSL, install the driver in Windows, not in Linux.";
+  }
+  if (mishap.cause == Cause::driver_mismatch && !c.host.kernel_module.empty()) {
+    finding.evidence.push_back("the kernel module is " + c.host.kernel_module);
+  }
+  if (mishap.cause == Cause::not_ready && c.host.nvswitch) {
+    finding.evidence.emplace_back(c.host.fabric_manager
+                                      ? "nv-fabricmanager is running, so read its log"
+                                      : "there is an NVSwitch, and no nv-fabricmanager in sight");
+  }
+}
+
+void add_stopped_step(const Case& c, const Mishap& mishap) {
+  const std::string& step = mishap.step.name;
+  const bool stuck = mishap.kind == Mishap::Kind::silent || mishap.kind == Mishap::Kind::died;
+  if (mishap.kind == Mishap::Kind::no_device) return add_no_device(c, mishap);
+  if (step == "nccl" || step == "library") return;  // See check_nccl.
+  const bool vital = step == "cuda" || step == "staged";
+  if (vital && !stuck) {
+    add_error(c, "gpu-failed", mishap);
+    return;
+  }
+  const std::string doing = step == "cuda"     ? "starting CUDA"
+                            : step == "nvml"   ? "asking NVML"
+                            : step == "staged" ? "copying through the host"
+                            : step == "p2p"    ? "running the operations over peer links"
+                            : step == "exit"   ? "ending the probe's process"
+                                               : "proving link " + step;
+  const bool silent = mishap.kind == Mishap::Kind::silent;
+  Finding& finding =
+      c.add(vital || step == "p2p" ? Severity::error : Severity::warning,
+            silent ? "probe-hung" : "probe-failed", doing + (silent ? " hangs" : " fails"));
+  finding.evidence = {mishap.what};
+  finding.devices = mishap.devices;
+  if (stuck) {
+    finding.remedy =
+        "See whether nvidia-smi answers, and look for Xid lines in dmesg; a GPU that is wedged "
+        "needs a reboot. If the machine is only slow, raise --timeout.";
+  }
+  if (step == "p2p") finding.setting = "DP_TRANSPORTS=staged";
+}
+
+void add_software(const Case& c) {
+  const auto& [environment, cards] = std::tie(c.evidence.environment, c.evidence.cards);
+  if (!environment || !environment->built_with_cuda) return;
+  const auto at = [](const std::string& path) { return path.empty() ? "" : " at " + path; };
+  const CardList list = cards.value_or(CardList{});
+  c.fact("driver",
+         environment->driver_version == 0
+             ? "none"
+             : (list.driver_release.empty() ? "" : "release " + list.driver_release + ", ") +
+                   "up to CUDA " + cuda_version_text(environment->driver_version) +
+                   at(list.driver_path));
+  c.fact("runtime",
+         "CUDA " + cuda_version_text(environment->runtime_version) + at(list.runtime_path));
+}
+
+void compare_counts(const Case& c, int visible, const Environment& environment) {
+  const std::string counts =
+      "CUDA sees " + counted(visible, "GPU") + " and NVML " +
+      (environment.installed_gpus ? std::to_string(*environment.installed_gpus) : "cannot say");
+  const std::string mask =
+      "CUDA_VISIBLE_DEVICES is " + (environment.mask ? '"' + *environment.mask + '"' : "not set");
+  c.fact("devices", counts + "; " + mask);
+  if (environment.installed_gpus.value_or(visible) == visible) return;
+  const bool fewer = visible < environment.installed_gpus;
+  if (fewer && environment.mask) {
+    Finding& finding = c.add(Severity::note, "mask", counts + ", because " + mask);
+    finding.remedy =
+        "Unset it to use them all. CUDA renumbers the GPUs in it from 0, and stops at an entry "
+        "that it does not know.";
+    return;
+  }
+  Finding& finding = c.add(Severity::note, "count-mismatch", counts);
+  finding.evidence = {mask};
+  finding.cause = fewer
+                      ? "A GPU is in MIG mode without an instance, has fallen off the bus, or has "
+                        "a /dev/nvidia file that this user may not open."
+                      : "MIG, or a layer that virtualises CUDA, shows one GPU as several.";
+  finding.guess = true;
+  finding.remedy = "Compare nvidia-smi -L. Its GPU numbers are not CUDA's here.";
+}
+
+}  // namespace
+
+void check_caller(const Case& c, const Mishap& mishap) {
+  if (mishap.kind == Mishap::Kind::no_device) {
+    add_no_device(c, mishap);
+  } else {
+    add_error(c, "process-wrecked", mishap);
+  }
+  Finding& finding = c.result.findings.back();
+  if (c.evidence.sighting) {
+    finding.evidence.push_back("a new process sees " +
+                               counted(c.evidence.sighting->visible, "GPU"));
+  }
+}
+
+void check_cuda(const Case& c) {
+  for (const Mishap& mishap : c.evidence.mishaps) add_stopped_step(c, mishap);
+  std::vector<std::string> models;
+  std::vector<std::vector<Device>> owners;
+  for (const Gpu& gpu : c.result.topology.gpus) {
+    const std::string model = gpu.name + ", sm_" + std::to_string(gpu.compute_capability) + ", " +
+                              bytes_text(gpu.memory_bytes);
+    const auto at = std::find(models.begin(), models.end(), model) - models.begin();
+    if (at == static_cast<std::ptrdiff_t>(models.size())) {
+      models.push_back(model);
+      owners.emplace_back();
+    }
+    owners[at].push_back(gpu.device);
+  }
+  for (std::size_t i = 0; i < models.size(); ++i) models[i].insert(0, gpus_text(owners[i]) + ": ");
+  if (!models.empty()) c.fact("gpus", joined(models, "; "));
+  if (c.evidence.sighting && c.evidence.environment) {
+    compare_counts(c, c.evidence.sighting->visible, *c.evidence.environment);
+  }
+  add_software(c);
+}
+
+}  // namespace dp::detail::diagnosis

@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <sstream>
+
+#include "diagnosis/checks.hpp"
+#include "diagnosis/phrases.hpp"
+#include "diagnosis/ramp.hpp"
+
+namespace dp::detail::diagnosis {
+namespace {
+
+using JournalOutcome = JournalRecord::Outcome;
+
+std::string record_text(const JournalRecord& record) {
+  std::ostringstream text;
+  text << record;
+  return text.str();
+}
+
+/// "stress stage 3 of 4, on GPUs 0,1,2".
+std::string activity(const JournalRecord& record) {
+  const std::string stage = record.route.substr(0, record.route.find(','));
+  return record.operation + (record.operation == ramp_operation ? " " + stage : "") + ", on " +
+         gpus_text(record.devices);
+}
+
+bool restarted_since(const HostFacts& host, const JournalRecord& record) {
+  return host.booted && *host.booted > record.began;
+}
+
+void explain_reboot(Finding& finding, std::size_t safe_gpus) {
+  finding.cause =
+      "Reboots under load have two known causes. (1) Power spikes: GPUs that start "
+      "together draw far more than their rating for a moment and trip the power supply, even one "
+      "that passes a steady burn test. (2) The board's firmware (BIOS) or CPU turbo.";
+  finding.guess = true;
+  finding.remedy =
+      "For (1), lower the power limits with nvidia-smi -pl, give each GPU its own cables, or fit a "
+      "larger supply. For (2), update the BIOS and turn off CPU turbo. Run dp stress after each "
+      "change.";
+  if (safe_gpus == 0) return;
+  finding.remedy += " Until then keep to " + counted(safe_gpus, "GPU") +
+                    " at once; the setting below does so for dp's own transfers.";
+  finding.setting = "DP_MAX_BUSY_GPUS=" + std::to_string(safe_gpus);
+}
+
+void add_death(const Case& c, const Journal& journal, const JournalRecord& death) {
+  const JournalRecord* passed = nullptr;
+  bool outlived = false;
+  for (const JournalRecord& record : journal.records) {
+    if (record.operation != ramp_operation || record.outcome != JournalOutcome::succeeded) continue;
+    if (record.id < death.id && record.pid == death.pid) passed = &record;
+    if (record.id > death.id && record.devices.size() >= death.devices.size()) outlived = true;
+  }
+  const bool restarted = restarted_since(c.host, death);
+  Finding& finding =
+      c.add(outlived ? Severity::note : Severity::warning, "run-died",
+            (restarted ? "the machine went down during " : "a run died during ") + activity(death));
+  finding.devices = death.devices;
+  finding.evidence = {record_text(death)};
+  if (passed != nullptr) finding.evidence.push_back("it had passed " + activity(*passed));
+  if (outlived) finding.evidence.emplace_back("dp stress has since passed on as many GPUs");
+  if (c.host.booted) {
+    finding.evidence.emplace_back(restarted ? "this machine has restarted since"
+                                            : "this machine has not restarted since");
+  }
+  explain_reboot(finding, passed != nullptr ? passed->devices.size() : death.devices.size() / 2);
+  if (restarted) return;
+  finding.cause =
+      "If it was killed, crashed or lost a GPU, dmesg will say. If its machine lost power: " +
+      finding.cause;
+}
+
+}  // namespace
+
+void check_journal(const Case& c, const Journal& journal) {
+  const auto& pids = c.host.processes;
+  const auto died = [&](const JournalRecord& record) {
+    return restarted_since(c.host, record) || std::count(pids.begin(), pids.end(), record.pid) == 0;
+  };
+  const auto death = std::find_if(journal.in_flight.rbegin(), journal.in_flight.rend(), died);
+  const auto deaths = std::count_if(journal.in_flight.begin(), journal.in_flight.end(), died);
+  c.fact("journal", counted(journal.records.size(), "record") + ", " + std::to_string(deaths) +
+                        " left unfinished by a run that is gone");
+  if (journal.damaged != 0) c.unread(counted(journal.damaged, "damaged line") + " of the journal");
+  if (death != journal.in_flight.rend()) return add_death(c, journal, *death);
+  if (journal.records.empty()) return;
+
+  const JournalRecord& last = journal.records.back();
+  if (last.outcome == JournalOutcome::failed) {
+    Finding& finding =
+        c.add(Severity::warning, "run-failed", "the journal ends in a failed " + activity(last));
+    finding.evidence = {record_text(last)};
+    finding.remedy = "The program got an error that names the cause. Look for Xid lines in dmesg.";
+    if (!restarted_since(c.host, last)) return;
+    finding.evidence.emplace_back("this machine has restarted since");
+    explain_reboot(finding, last.devices.size() / 2);
+    finding.cause = "If it lost its GPUs and then went down by itself: " + finding.cause;
+  } else if (restarted_since(c.host, last) && last.operation != ramp_operation) {
+    Finding& finding =
+        c.add(Severity::note, "run-idle",
+              "dp was idle when the machine last went down, after " + activity(last));
+    finding.evidence = {record_text(last)};
+    finding.remedy = "If it went down by itself, the load was the program's own: try dp stress.";
+  }
+}
+
+}  // namespace dp::detail::diagnosis

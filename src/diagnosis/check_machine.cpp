@@ -1,0 +1,221 @@
+#include <algorithm>
+#include <set>
+
+#include "diagnosis/checks.hpp"
+#include "diagnosis/host.hpp"
+#include "diagnosis/phrases.hpp"
+
+namespace dp::detail::diagnosis {
+namespace {
+
+/// For the CPU, the board and the disks.
+constexpr int other_watts = 250;
+
+struct Seat {
+  Device device;
+  const Card* card;
+};
+
+/// Adds one finding for all the GPUs of which `describe` has something to say.
+template <class Describe>
+Finding* add_for_cards(const Case& c, const std::vector<Seat>& seats, const char* id,
+                       const std::string& summary, Describe describe) {
+  std::vector<Device> devices;
+  std::vector<std::string> evidence;
+  for (const Seat& seat : seats) {
+    const std::string text = describe(*seat.card);
+    if (text.empty()) continue;
+    devices.push_back(seat.device);
+    evidence.push_back(to_string(seat.device) + " " + text);
+  }
+  if (devices.empty()) return nullptr;
+  Finding& finding = c.add(Severity::note, id, summary + " " + gpus_text(devices));
+  finding.devices = devices;
+  finding.evidence = {some_of(evidence, 4)};
+  return &finding;
+}
+
+void check_modes(const Case& c, const std::vector<Seat>& seats) {
+  using Text = std::string;
+  if (Finding* found = add_for_cards(c, seats, "mig", "MIG is on for", [](const Card& card) {
+        return Text(card.mig ? "is in MIG mode" : "");
+      })) {
+    found->remedy = "MIG allows neither peer copies nor NCCL. Use whole GPUs for a faster job.";
+  }
+  if (Finding* found = add_for_cards(
+          c, seats, "exclusive-mode", "only one process at a time can use",
+          [](const Card& card) { return Text(card.exclusive ? "is in exclusive mode" : ""); })) {
+    found->remedy = "A second one gets error 46. To share it: nvidia-smi -c DEFAULT, as root.";
+  }
+  if (Finding* found = add_for_cards(
+          c, seats, "other-processes", "other processes are using", [](const Card& card) {
+            std::vector<std::string> pids;
+            for (const std::int64_t pid : card.processes) pids.push_back(std::to_string(pid));
+            return pids.empty() ? Text()
+                                : "has " + bytes_text(card.process_bytes) + " held by pid " +
+                                      some_of(pids, 3);
+          })) {
+    found->remedy = "They take memory, time and peer slots. nvidia-smi names them.";
+  }
+}
+
+void check_bus(const Case& c, const std::vector<Seat>& seats) {
+  if (Finding* found =
+          add_for_cards(c, seats, "pcie-width", "the PCIe link is narrower than it could be on",
+                        [](const Card& card) {
+                          return card.width == 0 || card.width >= card.max_width
+                                     ? std::string()
+                                     : "runs at x" + std::to_string(card.width) + " of x" +
+                                           std::to_string(card.max_width);
+                        })) {
+    found->cause = "A riser, a badly seated card or a slot that shares lanes; or only idleness.";
+    found->guess = true;
+    found->remedy =
+        "Look again under load with nvidia-smi -q. If it stays, reseat or move the card.";
+  }
+  const bool refusals =
+      std::any_of(c.result.links.begin(), c.result.links.end(),
+                  [](const LinkReport& link) { return link.state == LinkState::refused; });
+  if (Finding* found =
+          add_for_cards(c, seats, "bar1", "BAR1 is short on", [refusals](const Card& card) {
+            const bool full = card.bar1_used > card.bar1_bytes / 10 * 9;
+            const bool small = refusals && card.bar1_bytes <= std::uint64_t{256} << 20;
+            return card.bar1_bytes == 0 || !(full || small)
+                       ? std::string()
+                       : "uses " + bytes_text(card.bar1_used) + " of " +
+                             bytes_text(card.bar1_bytes);
+          })) {
+    found->cause = "PCIe peers reach a GPU through this window, so peer access may fail.";
+    found->guess = true;
+    found->remedy = "Turn on Above 4G Decoding and Resizable BAR in the firmware.";
+  }
+  std::set<std::string> kinds;
+  for (const Seat& seat : seats) {
+    if (seat.card->width == 0 || seat.card->bar1_bytes == 0) continue;
+    kinds.insert("x" + std::to_string(seat.card->width) + " with a BAR1 of " +
+                 bytes_text(seat.card->bar1_bytes));
+  }
+  if (!kinds.empty()) c.fact("pcie", joined({kinds.begin(), kinds.end()}));
+}
+
+/// Of every card, since the mask does not take one off the supply.
+void check_power(const Case& c, const std::vector<Card>& cards) {
+  int watts = 0;
+  int limited = 0;
+  for (const Card& card : cards) {
+    watts += card.power_limit_watts;
+    limited += card.power_limit_watts > 0 ? 1 : 0;
+  }
+  const int supply = c.options.psu_watts;
+  if (limited == 0) return;
+  const std::string sum = "the GPUs' power limits add up to " + std::to_string(watts) + " W";
+  c.fact("power", sum + (supply == 0 ? "; give --psu-watts to compare"
+                                     : ", and the supply gives " + std::to_string(supply) + " W"));
+  const int spike = watts * 3 / 2;
+  if (supply == 0 || spike + other_watts <= supply) return;
+  const bool steady = watts + other_watts > supply;
+  Finding& finding =
+      c.add(steady ? Severity::warning : Severity::note, "power",
+            sum + (steady ? ", too much for a supply of " : ", close to the supply's ") +
+                std::to_string(supply) + " W");
+  finding.evidence = {"allowing " + std::to_string(other_watts) +
+                      " W for the rest of the machine, and spikes of 1.5 times the limits (" +
+                      std::to_string(spike) + " W)"};
+  finding.cause = "GPUs that start work together can trip the supply, and the machine reboots.";
+  finding.guess = true;
+  const int each = (supply - other_watts) * 2 / 3 / limited / 5 * 5;
+  finding.remedy = (each >= 100 ? "Lower each limit (nvidia-smi -pl " + std::to_string(each) +
+                                      ", as root), or fit a larger supply."
+                                : "Use fewer GPUs at once, or fit a larger supply.") +
+                   std::string(" dp stress tests it.");
+}
+
+}  // namespace
+
+void check_cards(const Case& c) {
+  if (!c.evidence.cards) return;
+  const CardList& list = *c.evidence.cards;
+  if (!list.problem.empty()) {
+    if (!c.evidence.sighting) return;
+    return c.unread("modes, PCIe width, BAR1, other processes and power limits (" + list.problem +
+                    ")");
+  }
+  for (std::size_t i = 0; i < list.cards.size(); ++i) {
+    if (list.cards[i].problem.empty()) continue;
+    Finding& finding = c.add(Severity::warning, "gpu-lost",
+                             "nvidia-smi's GPU " + std::to_string(i) + " does not answer");
+    finding.evidence = {list.cards[i].problem};
+    finding.remedy = "Look for Xid lines in dmesg, check its power cables and seat, and reboot.";
+  }
+  // NVML's numbers are not CUDA's, so they stand in only where CUDA has given none.
+  std::vector<Seat> seats;
+  std::vector<Device> unknown;
+  for (std::size_t i = 0; !c.evidence.sighting && i < list.cards.size(); ++i) {
+    seats.push_back({static_cast<int>(i), &list.cards[i]});
+  }
+  for (const Gpu& gpu : c.result.topology.gpus) {
+    const auto found = std::find_if(list.cards.begin(), list.cards.end(), [&](const Card& card) {
+      return sysfs_bus_id(card.bus_id) == sysfs_bus_id(gpu.bus_id);
+    });
+    if (found == list.cards.end()) {
+      unknown.push_back(gpu.device);
+    } else {
+      seats.push_back({gpu.device, &*found});
+    }
+  }
+  check_modes(c, seats);
+  if (!c.evidence.sighting) return;
+  check_bus(c, seats);
+  check_power(c, list.cards);
+  if (!unknown.empty()) c.unread("NVML's facts on " + gpus_text(unknown) + " (unknown bus id)");
+  std::set<std::string> withheld;
+  for (const Seat& seat : seats) {
+    if (seat.card->width == 0) withheld.insert("PCIe width");
+    if (seat.card->bar1_bytes == 0) withheld.insert("BAR1");
+    if (seat.card->power_limit_watts == 0) withheld.insert("power limits");
+    if (!seat.card->processes_known) withheld.insert("other processes");
+  }
+  if (!withheld.empty()) c.unread(joined({withheld.begin(), withheld.end()}) + " (NVML declines)");
+}
+
+void check_host(const Case& c) {
+  const HostFacts& host = c.host;
+  if (!c.evidence.sighting) return;
+  if (host.wsl) {
+    c.add(Severity::note, "wsl", "this is WSL, which hides the topology and pins little memory")
+        .remedy = "dp adapts. For full speed between GPUs, boot Linux itself.";
+  }
+  std::vector<std::string> facts;
+  if (host.shm_free) {
+    facts.push_back(bytes_text(*host.shm_free) + " free in /dev/shm");
+  } else {
+    c.unread("the size of /dev/shm");
+  }
+  if (host.interfaces) {
+    facts.push_back("interfaces up: " +
+                    (host.interfaces->empty() ? "none" : some_of(*host.interfaces, 4)));
+  } else {
+    c.unread("the network interfaces");
+  }
+  const auto any = [&](auto test) {
+    return std::any_of(host.slots.begin(), host.slots.end(), test);
+  };
+  using Slot = HostFacts::Slot;
+  if (any([](const Slot& slot) { return !slot.in_sysfs; })) {
+    c.unread("IOMMU and ACS (sysfs does not show every GPU)");
+  } else {
+    const bool iommu = any([](const Slot& slot) { return slot.iommu_translates == true; });
+    facts.emplace_back(iommu ? "IOMMU on" : "IOMMU off or passing through");
+    if (any([](const Slot& slot) { return !slot.acs_bridges; })) {
+      c.unread("ACS (only root can; try sudo lspci -vvv | grep ACSCtl)");
+    } else {
+      const bool acs = any([](const Slot& s) { return s.acs_bridges && !s.acs_bridges->empty(); });
+      facts.emplace_back(acs ? "ACS on" : "ACS off");
+    }
+  }
+  if (host.virtual_machine) facts.emplace_back("a virtual machine");
+  if (host.nvswitch) facts.emplace_back("NVSwitch fabric up");
+  c.fact("host", joined(facts, "; "));
+}
+
+}  // namespace dp::detail::diagnosis

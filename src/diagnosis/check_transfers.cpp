@@ -1,0 +1,234 @@
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "diagnosis/checks.hpp"
+#include "diagnosis/phrases.hpp"
+
+namespace dp::detail::diagnosis {
+namespace {
+
+struct BadLinks {
+  std::vector<std::string> names;
+  std::set<Device> ends;
+  std::string first_reason;
+};
+
+/// What on the host can spoil peer traffic among these GPUs.
+std::vector<std::string> bus_suspects(const HostFacts& host, const std::set<Device>& ends) {
+  std::vector<Device> translated;
+  std::set<std::string> bridges;
+  for (const HostFacts::Slot& slot : host.slots) {
+    if (ends.count(slot.device) == 0) continue;
+    if (slot.iommu_translates == true) translated.push_back(slot.device);
+    if (slot.acs_bridges) bridges.insert(slot.acs_bridges->begin(), slot.acs_bridges->end());
+  }
+  std::vector<std::string> suspects;
+  if (!translated.empty()) suspects.push_back("the IOMMU translates for " + gpus_text(translated));
+  if (!bridges.empty()) {
+    suspects.push_back("ACS redirects peer traffic at " +
+                       some_of({bridges.begin(), bridges.end()}));
+  }
+  return suspects;
+}
+
+constexpr const char* bus_remedy =
+    "On bare metal, turn off the IOMMU (VT-d, AMD-Vi) and ACS in the firmware, or boot with "
+    "iommu=pt.";
+
+/// Every link that is better left alone, so that each finding prints the same setting.
+std::string avoiding_setting(const Diagnosis& result) {
+  std::vector<std::string> bad;
+  std::size_t capable = 0;
+  for (const LinkReport& link : result.links) {
+    if (link.state == LinkState::incapable) continue;
+    ++capable;
+    if (link.state != LinkState::open || link.slow) bad.push_back(pair_text(link.a, link.b));
+  }
+  if (bad.size() == capable && capable > 1) return "DP_TRANSPORTS=staged";
+  return "DP_AVOID_LINKS=" + joined(bad, ",");
+}
+
+void add_bad_links(const Case& c, const std::string& id, int code, const BadLinks& bad) {
+  const bool one = bad.names.size() == 1;
+  const std::string links = (one ? "link " : "links ") + some_of(bad.names);
+  Finding& finding = c.add(Severity::warning, id, "");
+  finding.devices.assign(bad.ends.begin(), bad.ends.end());
+  finding.evidence = {bad.first_reason};
+  finding.setting = avoiding_setting(c.result);
+  finding.guess = true;
+  if (id == "peer-refused") {
+    finding.summary = "peer access is refused on " + links + " with error " + std::to_string(code) +
+                      ", though CUDA says that it is possible";
+    finding.cause =
+        code == cuda_code::too_many_peers
+            ? "Each GPU has eight peer slots for all processes together, and perhaps they are held "
+              "elsewhere: by another job, an X server, or a driver in a bad state."
+            : "The driver could not map one GPU's memory for the other; BAR1 may be too small.";
+    finding.remedy =
+        "dp goes round such links by itself, through the host if need be. To get them back, stop "
+        "the other processes that nvidia-smi lists; if there are none, reboot or reinstall the "
+        "driver.";
+    return;
+  }
+  if (id == "link-unproved") {
+    finding.summary = links + (one ? " was" : " were") + " not proved";
+    finding.guess = false;
+    finding.remedy = "Mend the other findings, or try fewer GPUs at a time with --devices.";
+    return;
+  }
+  const std::vector<std::string> suspects = bus_suspects(c.host, bad.ends);
+  finding.evidence.insert(finding.evidence.end(), suspects.begin(), suspects.end());
+  finding.cause = suspects.empty() ? "The usual causes are an IOMMU, ACS on a PCIe switch, and a "
+                                     "driver that offers peer access where it does not work."
+                                   : "The IOMMU or ACS, as seen here.";
+  if (id == "peer-hang") {
+    finding.summary = "peer copies hang or crash on " + links;
+    finding.remedy =
+        "A program cannot recover from this, so run it with the setting below, or with "
+        "DP_CHILD_PROVER=on. Other programs need NCCL_P2P_DISABLE=1. ";
+  } else if (id == "peer-corrupt") {
+    finding.summary = "peer copies deliver wrong bytes, and no error, on " + links;
+    finding.remedy =
+        "dp closes such links and does without NCCL. Other programs may train on wrong data: give "
+        "them NCCL_P2P_DISABLE=1. ";
+  } else if (id == "peer-slow") {
+    finding.summary = "peer copies are far slower than the way through the host on " + links;
+    finding.remedy = "Use the setting below. ";
+  } else {
+    finding.summary = "peer copies fail on " + links + " with error " + std::to_string(code);
+    finding.remedy = "dp goes round such links by itself. ";
+  }
+  finding.remedy += bus_remedy;
+}
+
+void add_bus_note(const Case& c) {
+  std::set<Device> ends;
+  for (const LinkReport& link : c.result.links) {
+    if (link.state == LinkState::open && link.link.nvlinks == 0) ends.insert({link.a, link.b});
+  }
+  // A hypervisor needs both, and sets them up for peer traffic itself.
+  const std::vector<std::string> suspects = bus_suspects(c.host, ends);
+  if (suspects.empty() || c.host.virtual_machine) return;
+  Finding& finding = c.add(Severity::note, "iommu-acs", joined(suspects, ", and "));
+  finding.evidence = {"the links passed their proofs, but a proof is only a sample"};
+  finding.cause = "That can slow, hang or silently corrupt peer copies over PCIe.";
+  finding.guess = true;
+  finding.remedy = std::string(bus_remedy) + " Until then, have dp checksum some transfers.";
+  finding.setting = "DP_VERIFY=100";
+}
+
+}  // namespace
+
+void check_links(const Case& c) {
+  if (!c.several_gpus()) return;
+  // By how bad, then by id and code.
+  std::map<std::tuple<int, std::string, int>, BadLinks> groups;
+  std::map<LinkState, std::size_t> counts;
+  for (const LinkReport& link : c.result.links) {
+    ++counts[link.state];
+    int code = 0;
+    for (const Fallback& fallback : c.evidence.fallbacks) {
+      if (std::set(fallback.devices.begin(), fallback.devices.end()) == std::set{link.a, link.b}) {
+        code = fallback.code;
+      }
+    }
+    const auto file = [&](int order, const char* id, const std::string& reason) {
+      BadLinks& group = groups[{order, id, code}];
+      group.names.push_back(pair_text(link.a, link.b));
+      group.ends.insert({link.a, link.b});
+      if (group.first_reason.empty()) group.first_reason = reason;
+    };
+    if (link.state == LinkState::hung) file(0, "peer-hang", link.reason);
+    if (link.state == LinkState::corrupt) {
+      file(1, "peer-corrupt", link.reason.substr(0, link.reason.find(" (an IOMMU")));
+    }
+    if (link.state == LinkState::failed) file(2, "peer-error", link.reason);
+    if (link.state == LinkState::refused) file(3, "peer-refused", link.reason);
+    if (link.state == LinkState::open && link.slow) {
+      file(4, "peer-slow",
+           pair_text(link.a, link.b) + " carried " + decimal(link.bytes_per_second / 1e9, 2) +
+               " GB/s, under half of what staging did");
+    }
+    if (link.state == LinkState::unproved && !c.evidence.trials.empty() &&
+        !c.options.prover.empty()) {
+      file(5, "link-unproved", link.reason);
+    }
+  }
+  for (const auto& [key, group] : groups) {
+    add_bad_links(c, std::get<1>(key), std::get<2>(key), group);
+  }
+  std::vector<std::string> tally;
+  for (const auto& [state, count] : counts) {
+    tally.push_back(std::to_string(count) + " " +
+                    (state == LinkState::open        ? "proved"
+                     : state == LinkState::incapable ? "without peer access"
+                                                     : std::string(to_string(state))));
+  }
+  c.fact("links", joined(tally));
+  add_bus_note(c);
+}
+
+void check_operations(const Case& c) {
+  std::vector<std::string> right;
+  bool wrong = false;
+  for (const TransportTrial& trial : c.evidence.trials) {
+    const std::string name(to_string(trial.transport));
+    if (trial.wrong.empty()) {
+      // A transport that fell back at once is not what delivered.
+      if (trial.operations > 0 && (trial.bytes > 0 || trial.transport == Transport::staged)) {
+        right.push_back(name + (trial.partly_staged ? " (in part staged)" : ""));
+      }
+      continue;
+    }
+    wrong = true;
+    Finding& finding =
+        c.add(Severity::error, "wrong-bytes", "operations deliver wrong bytes over " + name);
+    finding.evidence = {"wrong, and with no error: " + joined(trial.wrong)};
+    finding.cause = "A fault that starts only after the proof, or depends on the size.";
+    finding.guess = true;
+    if (trial.transport == Transport::staged) {
+      finding.remedy = "Trust no result from these GPUs. Test their memory and the host's.";
+    } else {
+      finding.remedy = "Use the setting below, and checksum transfers with DP_VERIFY=always.";
+      finding.setting = "DP_TRANSPORTS=staged";
+    }
+  }
+  const auto broke_off = [](const Mishap& mishap) {
+    return mishap.step.name == "staged" || mishap.step.name == "p2p";
+  };
+  const auto& mishaps = c.evidence.mishaps;
+  c.result.verified =
+      !wrong && !right.empty() && std::none_of(mishaps.begin(), mishaps.end(), broke_off);
+  if (right.empty()) return;
+  const bool lone = c.evidence.sighting && c.evidence.sighting->ranks.size() == 1;
+  c.fact("operations", "all " + std::to_string(c.evidence.trials.front().operations) +
+                           " gave the right bytes " +
+                           (lone ? "within the one GPU" : "over " + joined(right)));
+}
+
+void check_memory(const Case& c) {
+  std::set<Fallback::Cause> seen;
+  for (const Fallback& fallback : c.evidence.fallbacks) {
+    using Cause = Fallback::Cause;
+    const auto add = [&](const char* summary, const char* remedy) {
+      if (!seen.insert(fallback.cause).second) return;
+      Finding& finding = c.add(Severity::warning, std::string(to_string(fallback.cause)), summary);
+      finding.evidence = {fallback.reason};
+      finding.remedy = remedy;
+    };
+    const char* const pin =
+        "Free some host memory, and raise the limit on locked memory: ulimit -l unlimited, or "
+        "--ulimit memlock=-1 for a container. WSL allows little whatever the limit.";
+    if (fallback.cause == Cause::staging_pageable) add("no host memory can be pinned", pin);
+    if (fallback.cause == Cause::staging_shrunk) add("little host memory can be pinned", pin);
+    if (fallback.cause == Cause::scratch_shrunk) {
+      add("a GPU is almost out of memory", "See what holds it with nvidia-smi.");
+    }
+    if (fallback.cause == Cause::retry) {
+      add("a copy or kernel failed, and worked when repeated", "Look for Xid lines in dmesg.");
+    }
+  }
+}
+
+}  // namespace dp::detail::diagnosis

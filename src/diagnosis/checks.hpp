@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "diagnosis/probe.hpp"
+#include "dp/diagnose.hpp"
+#include "dp/journal.hpp"
+
+// Each check turns evidence into findings and facts, and asks the machine nothing. Findings of the
+// same severity keep the order in which they are added.
+
+namespace dp::detail::diagnosis {
+
+using Severity = Finding::Severity;
+
+struct Case {
+  const DiagnoseOptions& options;
+  const Evidence& evidence;
+  const HostFacts& host;
+  Diagnosis& result;
+
+  /// The reference is good until the next call.
+  Finding& add(Severity severity, std::string id, std::string summary) const {
+    Finding& finding = result.findings.emplace_back();
+    finding.severity = severity;
+    finding.id = std::move(id);
+    finding.summary = std::move(summary);
+    return finding;
+  }
+  void fact(std::string topic, std::string text) const {
+    result.facts.push_back({std::move(topic), std::move(text)});
+  }
+  void unread(std::string what) const { result.unread.push_back(std::move(what)); }
+  bool several_gpus() const { return result.topology.gpus.size() > 1; }
+};
+
+/// `mishap` is what the calling process itself ran into.
+void check_caller(const Case& c, const Mishap& mishap);
+void check_cuda(const Case& c);
+void check_operations(const Case& c);
+void check_journal(const Case& c, const Journal& journal);
+void check_links(const Case& c);
+void check_nccl(const Case& c);
+void check_memory(const Case& c);
+void check_cards(const Case& c);
+void check_host(const Case& c);
+
+}  // namespace dp::detail::diagnosis

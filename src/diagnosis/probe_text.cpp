@@ -1,0 +1,166 @@
+#include <algorithm>
+#include <iomanip>
+#include <locale>
+#include <sstream>
+#include <type_traits>
+
+#include "diagnosis/probe.hpp"
+
+namespace dp::detail::diagnosis {
+namespace {
+
+/// Raise the number with any change to the fields, or to an enumeration among them.
+constexpr std::string_view probe_mark = "dp-probe-1 ";
+
+/// Writes values as words or reads them back, so that one list of fields serves both ways.
+class Words {
+ public:
+  Words() : writing_(true) { text_.imbue(std::locale::classic()); }
+  explicit Words(std::string_view line) : text_(std::string(line)), writing_(false) {
+    text_.imbue(std::locale::classic());
+  }
+
+  std::string line() const { return std::string(probe_mark) + text_.str(); }
+  bool ok() const { return !text_.fail(); }
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (field(fields), ...);
+  }
+
+ private:
+  template <class Number>
+  void number(Number& value) {
+    if (writing_) {
+      text_ << value << ' ';
+    } else {
+      text_ >> value;
+    }
+  }
+
+  template <class T, std::enable_if_t<std::is_integral_v<T> || std::is_enum_v<T>, int> = 0>
+  void field(T& value) {
+    auto wide = static_cast<std::int64_t>(value);
+    number(wide);
+    value = static_cast<T>(wide);
+  }
+  void field(double& value) { number(value); }
+  void field(std::string& value) {
+    if (writing_) {
+      std::replace(value.begin(), value.end(), '\n', ' ');
+      text_ << std::quoted(value) << ' ';
+    } else {
+      text_ >> std::quoted(value);
+    }
+  }
+  void field(Duration& value) {
+    auto count = value.count();
+    field(count);
+    value = Duration(count);
+  }
+  void field(Device& value) {
+    int ordinal = value.ordinal();
+    field(ordinal);
+    value = ordinal < 0 ? Device::host() : Device(ordinal);
+  }
+  template <class T>
+  void field(std::optional<T>& value) {
+    bool present = value.has_value();
+    field(present);
+    if (present) field(value ? *value : value.emplace());
+  }
+  template <class T>
+  void field(std::vector<T>& items) {
+    std::size_t count = items.size();
+    field(count);
+    for (std::size_t i = 0; i < count && ok(); ++i) {
+      if (!writing_) grow(items);
+      field(items[i]);
+    }
+  }
+  template <class T>
+  static void grow(std::vector<T>& items) {
+    items.emplace_back();
+  }
+  static void grow(std::vector<Device>& items) { items.emplace_back(0); }
+  static void grow(std::vector<Ledger::Pair>& items) { items.emplace_back(0, 0); }
+
+  void field(Ledger::Pair& x) { (*this)(x.first, x.second); }
+  void field(Link& x) { (*this)(x.kind, x.nvlinks, x.capable); }
+  void field(Gpu& x) { (*this)(x.device, x.name, x.bus_id, x.compute_capability, x.memory_bytes); }
+  void field(Card& x) {
+    (*this)(x.name, x.bus_id, x.problem, x.mig, x.exclusive, x.width, x.max_width, x.bar1_bytes,
+            x.bar1_used, x.power_limit_watts, x.processes_known, x.processes, x.process_bytes);
+  }
+  void field(ProbeRequest& x) {
+    (*this)(x.devices, x.survey, x.links, x.operations, x.transfer_timeout, x.nccl_timeout, x.done,
+            x.shunned);
+  }
+  void field(ProbeStep& x) { (*this)(x.name, x.link); }
+  void field(CardList& x) {
+    (*this)(x.problem, x.driver_release, x.driver_path, x.runtime_path, x.cards);
+  }
+  void field(Environment& x) {
+    (*this)(x.simulated, x.built_with_cuda, x.driver_version, x.runtime_version, x.mask,
+            x.installed_gpus);
+  }
+  void field(Sighting& x) { (*this)(x.visible, x.ranks, x.topology.gpus, x.topology.links); }
+  void field(NcclLibrary& x) { (*this)(x.problem, x.path, x.version, x.p2p_disabled); }
+  void field(LinkReport& x) {
+    (*this)(x.a, x.b, x.link, x.state, x.reason, x.bytes_per_second, x.slow);
+  }
+  void field(Fallback& x) { (*this)(x.cause, x.operation, x.devices, x.code, x.reason); }
+  void field(TransportTrial& x) {
+    (*this)(x.transport, x.unavailable, x.operations, x.wrong, x.bytes, x.partly_staged);
+  }
+  void field(Mishap& x) { (*this)(x.step, x.kind, x.what, x.devices, x.cause); }
+  void field(ProbeEnd& /*nothing*/) {}
+
+  std::stringstream text_;
+  bool writing_;
+};
+
+template <std::size_t Index = 0>
+std::optional<ProbeRecord> read_record(Words& words, std::size_t index) {
+  if constexpr (Index < std::variant_size_v<ProbeRecord>) {
+    if (index != Index) return read_record<Index + 1>(words, index);
+    std::variant_alternative_t<Index, ProbeRecord> record;
+    words(record);
+    if (words.ok()) return ProbeRecord(std::move(record));
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string encode(const ProbeRequest& request) {
+  Words words;
+  ProbeRequest copy = request;
+  words(copy);
+  return words.line();
+}
+
+std::string encode(const ProbeRecord& record) {
+  Words words;
+  std::size_t index = record.index();
+  std::visit([&](auto copy) { words(index, copy); }, record);
+  return words.line();
+}
+
+std::optional<ProbeRequest> decode_request(std::string_view line) {
+  if (line.substr(0, probe_mark.size()) != probe_mark) return std::nullopt;
+  Words words(line.substr(probe_mark.size()));
+  ProbeRequest request;
+  words(request);
+  return words.ok() ? std::optional(request) : std::nullopt;
+}
+
+std::optional<ProbeRecord> decode_record(std::string_view line) {
+  if (line.substr(0, probe_mark.size()) != probe_mark) return std::nullopt;
+  Words words(line.substr(probe_mark.size()));
+  std::size_t index = 0;
+  words(index);
+  return read_record(words, index);
+}
+
+}  // namespace dp::detail::diagnosis

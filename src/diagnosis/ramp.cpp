@@ -1,0 +1,81 @@
+#include "diagnosis/ramp.hpp"
+
+#include "diagnosis/contents.hpp"
+#include "diagnosis/workbench.hpp"
+#include "dp/detail/driver/inspector.hpp"
+#include "dp/detail/executor/handles.hpp"
+#include "dp/detail/replicator/journal_writer.hpp"
+
+namespace dp::detail::diagnosis {
+namespace {
+
+constexpr const char* ramp_call = "dp::stress";
+constexpr Duration burst_time = std::chrono::milliseconds(50);
+constexpr Duration longest_rest = std::chrono::milliseconds(70);
+
+void run_stage(RampStage& stage, Duration time, std::uint64_t bytes, const Options& options) {
+  Driver& driver = *options.backend.driver();
+  Workbench bench(stage.devices, options);
+  const Exercise transfer = bench.prepare(Collective::all_reduce, bytes);
+  std::vector<OwnedStream> streams;
+  std::vector<Queue> queues;
+  for (const Device device : stage.devices) {
+    queues.push_back({device, streams.emplace_back(make_stream(driver, device, ramp_call)).get()});
+  }
+  const auto ignite = [&](Duration length) {
+    for (const Queue& queue : queues) {
+      check(driver, inspector_of(driver).burn(queue, length), ramp_call, queue.device);
+    }
+  };
+  const auto drain = [&] {
+    for (const Queue& queue : queues) drain_queue(driver, queue, options.transfer_timeout);
+  };
+  // A kernel's first launch loads it, which would put the GPUs out of step.
+  ignite(Duration::zero());
+  drain();
+
+  const Duration start = driver.now();
+  do {
+    ignite(burst_time);
+    transfer.run();
+    drain();
+    // Rests differ, so that the bursts do not fall into step with a regulator or a power meter.
+    const Duration since = driver.now();
+    const Duration until = since + longest_rest - std::chrono::milliseconds(stage.bursts * 17 % 41);
+    while (driver.now() < until) driver.pause(since, until);
+    ++stage.bursts;
+    stage.time = driver.now() - start;
+  } while (stage.time + burst_time + longest_rest <= time);
+  stage.wrong_bytes = transfer.wrong_bytes();
+  stage.route = bench.report().last_route;
+}
+
+}  // namespace
+
+void run_ramp(const Ramp& ramp, Options options) {
+  // The stages are what the journal is to tell, and a flush per transfer would blunt the bursts.
+  options.journal.clear();
+  options.max_busy_gpus = 0;
+  Driver& driver = *options.backend.driver();
+  const std::string kind = driver.environment().simulated ? ", simulated" : "";
+  JournalWriter journal(ramp.journal);
+  const auto stages = static_cast<int>(ramp.devices.size());
+  for (int count = 1; count <= stages; ++count) {
+    RampStage stage;
+    stage.devices.assign(ramp.devices.begin(), ramp.devices.begin() + count);
+    const std::uint64_t id =
+        journal.begin(ramp_operation, stage.devices, ramp.bytes,
+                      "stage " + std::to_string(count) + " of " + std::to_string(stages) + kind);
+    ramp.begun(stage);
+    try {
+      run_stage(stage, ramp.time / stages, ramp.bytes, options);
+    } catch (const Error&) {
+      if (!driver.ledger().wrecked()) journal.end(id, false);
+      throw;
+    }
+    journal.end(id, stage.wrong_bytes == 0);
+    ramp.ended(stage);
+  }
+}
+
+}  // namespace dp::detail::diagnosis

@@ -1,0 +1,96 @@
+#include <catch2/catch_test_macros.hpp>
+#include <csignal>
+
+#include "diagnosis/child.hpp"
+#include "diagnosis/probe.hpp"
+#include "diagnosis_support.hpp"
+
+// These start real processes. The test's own process makes no CUDA call.
+
+namespace dp::test {
+namespace {
+
+namespace probing = detail::diagnosis;
+
+std::string echo_record(const probing::ProbeRecord& record) {
+  return "echo '" + probing::encode(record) + "'\n";
+}
+
+/// A probe that gets as far as `step`, then does `fate`. The next one finishes.
+probing::Evidence investigate_script(const probing::ProbeStep& step, const std::string& fate,
+                                     int seconds) {
+  const TemporaryTree tree;
+  const probing::Sighting sighting{2, {0, 1}, sim::uniform(2).topology};
+  const std::string prover =
+      tree.script("prover", echo_record(probing::ProbeStep{"cuda", {}}) + echo_record(sighting) +
+                                "if mkdir \"$0.once\"; then\n" + echo_record(step) + fate +
+                                "\nfi\n" + echo_record(probing::ProbeEnd{}));
+  return probing::investigate(Backend(), {}, prover, std::chrono::seconds(seconds));
+}
+
+}  // namespace
+
+TEST_CASE("A child that only chatters is killed", "[diagnose]") {
+  std::string pid;
+  const probing::ChildEnd end =
+      probing::run_child({"/bin/sh", "-c", "trap '' TERM; while echo $$; do :; done"},
+                         std::chrono::milliseconds(500), [&](std::string_view line) {
+                           pid = line;
+                           return false;
+                         });
+  CHECK(end.kind == probing::ChildEnd::Kind::silent);
+  if (pid.empty()) SKIP("the shell had not started in time");
+  CHECK(::kill(std::stoi(pid), 0) != 0);
+}
+
+TEST_CASE("A probe that hangs or crashes is blamed on its step, and the rest goes on",
+          "[diagnose]") {
+  const probing::Evidence hung = investigate_script({"0-1", {0, 1}}, "exec sleep 60", 3);
+  REQUIRE(hung.links.size() == 1);
+  CHECK(hung.links[0].state == LinkState::hung);
+  check_mentions(hung.links[0].reason, {"no answer for 3 s"});
+  CHECK(hung.mishaps.empty());
+
+  const probing::Evidence crashed =
+      investigate_script({"nccl", {}}, "echo oops; kill -KILL $$", 60);
+  REQUIRE(crashed.mishaps.size() == 1);
+  CHECK(crashed.mishaps[0].step.name == "nccl");
+  check_mentions(crashed.mishaps[0].what, {"signal 9", "oops"});
+}
+
+TEST_CASE("A program that is missing, or is not dp, proves nothing", "[diagnose]") {
+  const TemporaryTree tree;
+  const auto trouble = [](const std::string& program) {
+    return probing::investigate(Backend(), {}, program, std::chrono::seconds(30)).trouble;
+  };
+  check_mentions(trouble(tree.root() / "none"), {"could not be started", "No such file"});
+  check_mentions(trouble(tree.script("other", "echo usage >&2; exit 2")), {"status 2", "usage"});
+  check_mentions(trouble(tree.script("mute", "")), {"without an answer"});
+}
+
+TEST_CASE("Records keep awkward text, and torn ones are dropped", "[diagnose]") {
+  const std::string line = probing::encode(
+      Fallback{Fallback::Cause::peer_error, "", {Device::host(), 3}, 205, "a \"b\" \\\nc"});
+  const auto back = std::get<Fallback>(probing::decode_record(line).value());
+  CHECK(back.reason == "a \"b\" \\ c");
+  CHECK(back.devices == std::vector<Device>{Device::host(), 3});
+  CHECK_FALSE(probing::decode_record(line.substr(0, line.size() - 4)));
+  CHECK_FALSE(probing::decode_record("NCCL INFO " + line));
+}
+
+TEST_CASE("The dp command answers as the child", "[diagnose]") {
+  const auto command = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "dp";
+  if (!std::filesystem::exists(command)) SKIP("the dp command is not built");
+  const TemporaryTree tree;
+  DiagnoseOptions options;
+  options.host_root = tree.root();
+  options.prover = tree.script(
+      "prover", "exec '" + command.string() + "' \"$@\" --simulate k80-x4 --fault peer-hang:0-2");
+  options.devices = {0, 1, 2};
+  const Diagnosis diagnosis = diagnose(options);
+  check_first_finding(diagnosis, "peer-hang", {"DP_AVOID_LINKS=0-2"});
+  CHECK(diagnosis.links.at(2).state == LinkState::open);
+  CHECK(diagnosis.verified);
+}
+
+}  // namespace dp::test

@@ -1,0 +1,174 @@
+#include <catch2/catch_test_macros.hpp>
+
+#include "diagnosis/checks.hpp"
+#include "diagnosis/host.hpp"
+#include "diagnosis_support.hpp"
+
+namespace dp::test {
+namespace {
+
+namespace checks = detail::diagnosis;
+
+/// A host in good order for the preset gtx1080ti-x2, whose GPUs sit below one bridge.
+class MadeUpHost : public TemporaryTree {
+ public:
+  static constexpr const char* bridge = "sys/devices/pci0000:00/0000:00:02.0/";
+
+  MadeUpHost() {
+    write("dev/shm/.keep", "");
+    write("proc/mounts", "shm /dev/shm tmpfs rw,nosuid,size=8388608k 0 0\n");
+    write("sys/class/net/lo/operstate", "unknown\n");
+    write("sys/class/net/eth0/operstate", "up\n");
+    set_acs(0);
+    std::filesystem::create_directories(root() / "sys/bus/pci/devices");
+    for (const std::string id : {"0000:04:00.0", "0000:07:00.0"}) {
+      write(bridge + id + "/vendor", "0x10de\n");
+      write(bridge + id + "/class", "0x030000\n");
+      std::filesystem::create_directory_symlink(root() / bridge / id,
+                                                root() / "sys/bus/pci/devices" / id);
+    }
+  }
+
+  /// ACS is the second extended capability. Without root, only 64 bytes can be read.
+  void set_acs(char control, std::size_t readable = 4096) const {
+    std::string config(4096, '\0');
+    config.replace(0x100, 4, {'\x01', '\x00', '\x01', '\x14'});
+    config[0x140] = '\x0d';
+    config[0x146] = control;
+    write(std::string(bridge) + "config", config.substr(0, readable));
+  }
+
+  detail::HostFacts facts() const {
+    return checks::read_host(root(), sim::preset("gtx1080ti-x2").topology.gpus);
+  }
+  std::string obstacles() const {
+    std::string ids;
+    for (const auto& obstacle : checks::nccl_obstacles(facts())) ids += obstacle.id;
+    return ids;
+  }
+  Diagnosis diagnosis(const char* faults) const {
+    DiagnoseOptions options;
+    options.host_root = root();
+    return diagnose_preset("gtx1080ti-x2", faults, options);
+  }
+};
+
+std::string printed(const Diagnosis& diagnosis) {
+  std::ostringstream text;
+  text << diagnosis;
+  return text.str();
+}
+
+}  // namespace
+
+TEST_CASE("Each cause of NCCL's system error is found in the host's files", "[diagnose]") {
+  const MadeUpHost host;
+  REQUIRE(host.obstacles().empty());
+  SECTION("a small /dev/shm, mounted over a large one") {
+    host.write("proc/mounts",
+               "a /dev/shm tmpfs rw,size=8g 0 0\nb /dev/shm tmpfs size=65536k 0 0\n");
+    check_first_finding(host.diagnosis("nccl-init"), "nccl-init", {"/dev/shm has only 64 MiB"});
+    const Diagnosis working = host.diagnosis("");
+    CHECK(finding_ids(working) == "small-shm");
+    CHECK(working.health == Diagnosis::Health::healthy);
+  }
+  SECTION("no /dev/shm") {
+    std::filesystem::remove_all(host.root() / "dev/shm");
+    CHECK(host.obstacles() == "small-shm");
+  }
+  SECTION("no interface") {
+    host.write("sys/class/net/lo/operstate", "down\n");
+    host.write("sys/class/net/eth0/operstate", "down\n");
+    check_first_finding(host.diagnosis("nccl-init"), "nccl-init", {"ip link set lo up"});
+  }
+  SECTION("a filter that admits none") {
+    detail::HostFacts facts = host.facts();
+    for (const auto& [filter, admits] :
+         {std::pair("ib", false), std::pair("ib,eth", true), std::pair("=eth", false),
+          std::pair("=eth0", true), std::pair("^lo,e", false), std::pair("^=lo,e", true)}) {
+      CAPTURE(filter);
+      facts.settings["NCCL_SOCKET_IFNAME"] = filter;
+      CHECK(checks::nccl_obstacles(facts).empty() == admits);
+    }
+  }
+  SECTION("no sysfs entry") {
+    std::filesystem::remove(host.root() / "sys/bus/pci/devices/0000:07:00.0");
+    check_first_finding(host.diagnosis("nccl-init"), "nccl-init", {"no entry for GPU 1"});
+  }
+}
+
+TEST_CASE("The IOMMU and ACS are read, or said to be unread", "[diagnose]") {
+  const MadeUpHost host;
+  CHECK(host.facts().slots.at(0).acs_bridges.value().empty());
+  const std::string group = std::string(MadeUpHost::bridge) + "0000:07:00.0/iommu_group/type";
+  host.write(group, "identity\n");
+  CHECK(host.facts().slots.at(1).iommu_translates == false);
+  host.write(group, "DMA-FQ\n");
+  host.set_acs('\x1d');
+  check_first_finding(host.diagnosis("peer-corrupt"), "peer-corrupt",
+                      {"IOMMU translates for GPU 1", "ACS redirects peer traffic at 0000:00:02.0"});
+  host.set_acs('\x1d', 64);
+  const Diagnosis working = host.diagnosis("");
+  CHECK(finding_ids(working) == "iommu-acs");
+  check_mentions(printed(working), {"a guess:", "not read     ACS (only root"});
+}
+
+TEST_CASE("WSL, the kernel module, the fabric manager and nccl.conf are read", "[diagnose]") {
+  const MadeUpHost host;
+  host.write("proc/sys/kernel/osrelease", "5.15.90.1-microsoft-standard-WSL2\n");
+  host.write("proc/driver/nvidia/version",
+             "NVRM version: NVIDIA UNIX x86_64 Module  535.86.05  Fri");
+  host.write("dev/nvidia-nvswitch0", "");
+  host.write("proc/77/comm", "nv-fabricmanage\n");
+  host.write("etc/nccl.conf", "# NCCL_ALGO=Tree\nNCCL_PROTO=LL128\n");
+  const detail::HostFacts facts = host.facts();
+  CHECK(facts.kernel_module == "535.86.05");
+  CHECK(facts.fabric_manager);
+  CHECK(facts.gpus_on_bus == 2);
+  CHECK(finding_ids(host.diagnosis("")) == "nccl-setting wsl");
+}
+
+TEST_CASE("A host with nothing to read is said to be unread", "[diagnose]") {
+  const TemporaryTree empty;
+  DiagnoseOptions options;
+  options.host_root = empty.root();
+  const Diagnosis diagnosis = diagnose_preset("k80-x1", "", options);
+  CHECK(diagnosis.health == Diagnosis::Health::healthy);
+  check_mentions(printed(diagnosis), {"size of /dev/shm", "network interfaces", "IOMMU"});
+}
+
+TEST_CASE("NVML's facts are joined to CUDA's GPUs by bus id", "[diagnose]") {
+  detail::Card plain;
+  plain.width = plain.max_width = 16;
+  plain.bar1_bytes = 256 << 20;
+  plain.power_limit_watts = 300;
+  plain.processes_known = true;
+  detail::Card odd = plain;
+  odd.mig = odd.exclusive = true;
+  odd.width = 4;
+  odd.bar1_used = 250 << 20;
+  odd.processes = {4242};
+  odd.bus_id = "00000000:0A:00.0";
+  plain.bus_id = "00000000:04:00.0";
+  detail::Card lost;
+  lost.problem = "GPU is lost";
+
+  checks::Evidence evidence;
+  evidence.cards = {"", "", "", "", {odd, plain, lost}};
+  evidence.sighting = {3, {0, 1, 2}, sim::uniform(3).topology};
+  evidence.environment.emplace().installed_gpus = 4;
+  DiagnoseOptions options;
+  options.psu_watts = 750;
+  Diagnosis result;
+  result.topology = evidence.sighting->topology;
+  const detail::HostFacts host;
+  checks::check_cuda({options, evidence, host, result});
+  checks::check_cards({options, evidence, host, result});
+  REQUIRE(finding_ids(result) ==
+          "count-mismatch gpu-lost mig exclusive-mode other-processes pcie-width bar1 power");
+  for (int i = 2; i <= 6; ++i) CHECK(result.findings[i].devices == std::vector<Device>{2});
+  CHECK(result.findings.back().severity == Finding::Severity::warning);
+  check_mentions(printed(result), {"x4 of x16", "pid 4242", "600 W", "facts on GPU 1"});
+}
+
+}  // namespace dp::test
