@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "diagnosis/phrases.hpp"
+#include "diagnosis/workbench.hpp"
+#include "dp/options.hpp"
+#include "dp/report.hpp"
+#include "dp/sim.hpp"
+
+namespace dp::command {
+
+using namespace detail::diagnosis;  // NOLINT(google-build-using-namespace): the command's own
+                                    // header.
+using Json = nlohmann::ordered_json;
+
+inline constexpr int exit_unusable = 2;
+inline constexpr int exit_usage = 64;
+
+/// Wrong usage or unreadable input.
+struct UsageError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+/// What every subcommand takes.
+struct Common {
+  std::vector<int> devices;
+  bool json = false;
+  std::optional<std::string> simulate;
+  std::vector<std::string> faults;
+};
+
+/// The machine that a subcommand works on.
+class Target {
+ public:
+  explicit Target(const Common& common);
+
+  bool simulated() const { return machine_.has_value(); }
+  Backend backend() const { return machine_ ? machine_->backend() : Backend(); }
+  /// Those that were named, or else all.
+  DeviceList devices() const;
+  /// The DP_* defaults, with each link that hangs in a child process among those to avoid.
+  Options options(const DeviceList& devices);
+  /// The links that options() found to hang.
+  const std::vector<LinkReport>& hung() const { return hung_; }
+  /// Makes a simulated machine keep time without moving bytes.
+  void keep_time_only();
+
+  /// A line that says what the figures below it rest on.
+  std::string heading(const Report& report) const;
+  /// Prints `body` under the members that every answer has.
+  void print_json(const char* command, const Json& body) const;
+
+ private:
+  void build(const sim::Description& description);
+
+  const Common& common_;
+  std::optional<sim::Machine> machine_;
+  std::vector<LinkReport> hung_;
+};
+
+/// By its own file, so that a child is of the same release.
+inline constexpr const char* this_program = "/proc/self/exe";
+
+Json devices_json(const std::vector<Device>& devices);
+Json gpus_json(const Topology& topology);
+/// One entry per ordered pair.
+Json links_json(const std::vector<LinkReport>& links);
+Json versions_json(const Versions& versions);
+Json fallbacks_json(const std::vector<Fallback>& fallbacks);
+void print_json(const char* command, bool simulated, const Json& body);
+
+/// Right-aligned in `width` columns.
+inline std::string padded(const std::string& text, std::size_t width) {
+  return std::string(width > text.size() ? width - text.size() : 1, ' ') + text;
+}
+
+struct DoctorArguments {
+  std::string journal;
+  int psu_watts = 0;
+  double timeout = 30;
+};
+int run_doctor(const Common& common, const DoctorArguments& arguments);
+/// The child's side of the doctor.
+int run_probe_command(const Common& common, const std::string& request);
+
+struct TopoArguments {
+  bool dot = false;
+  Collective operation = Collective::broadcast;
+  std::uint64_t bytes = std::uint64_t{8} << 20;
+};
+int run_topo(const Common& common, const TopoArguments& arguments);
+
+struct BenchArguments {
+  std::optional<std::uint64_t> least;
+  std::optional<std::uint64_t> most;
+  std::uint64_t factor = 16;
+  std::optional<int> gpus;
+  std::optional<int> iterations;
+  std::optional<int> warmups;
+  std::vector<Collective> operations;
+  std::vector<Transport> transports;
+  std::optional<std::string> model;
+};
+int run_bench(Common common, const BenchArguments& arguments);
+
+struct StressArguments {
+  double seconds = 60;
+  std::string journal = "dp-stress.journal";
+  bool yes = false;
+};
+int run_stress(const Common& common, const StressArguments& arguments);
+
+}  // namespace dp::command

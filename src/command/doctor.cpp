@@ -1,0 +1,76 @@
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+
+#include "command/command.hpp"
+#include "diagnosis/probe.hpp"
+#include "dp/diagnose.hpp"
+
+namespace dp::command {
+namespace {
+
+Json diagnosis_json(const Diagnosis& diagnosis) {
+  Json body;
+  body["health"] = to_string(diagnosis.health);
+  body["verified"] = diagnosis.verified;
+  body["findings"] = Json::array();
+  for (const Finding& finding : diagnosis.findings) {
+    Json& entry = body["findings"].emplace_back();
+    entry["severity"] = to_string(finding.severity);
+    entry["id"] = finding.id;
+    entry["summary"] = finding.summary;
+    entry["evidence"] = finding.evidence;
+    entry["cause"] = finding.cause;
+    entry["guess"] = finding.guess;
+    entry["remedy"] = finding.remedy;
+    entry["setting"] = finding.setting;
+    entry["devices"] = devices_json(finding.devices);
+  }
+  body["facts"] = Json::object();
+  for (const Diagnosis::Fact& fact : diagnosis.facts) body["facts"][fact.topic] = fact.text;
+  body["unread"] = diagnosis.unread;
+  body["versions"] = versions_json(diagnosis.versions);
+  body["devices"] = gpus_json(diagnosis.topology);
+  body["links"] = links_json(diagnosis.links);
+  return body;
+}
+
+}  // namespace
+
+int run_doctor(const Common& common, const DoctorArguments& arguments) {
+  const Target target(common);
+  DiagnoseOptions options;
+  options.devices = common.devices;
+  options.prover = this_program;
+  options.timeout =
+      std::chrono::duration_cast<Duration>(std::chrono::duration<double>(arguments.timeout));
+  options.journal = arguments.journal;
+  options.psu_watts = arguments.psu_watts;
+  options.backend = target.backend();
+  const Diagnosis diagnosis = diagnose(options);
+  if (common.json) {
+    target.print_json("doctor", diagnosis_json(diagnosis));
+  } else {
+    std::cout << diagnosis;
+  }
+  return static_cast<int>(diagnosis.health);
+}
+
+int run_probe_command(const Common& common, const std::string& request) {
+  const std::optional<ProbeRequest> decoded = decode_request(request);
+  if (!decoded) throw UsageError("the request is from another release of dp");
+  // A probe that hangs must not outlive the process that was to kill it.
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const Backend backend = Target(common).backend();
+  run_probe(backend, *decoded, [](const ProbeRecord& record) {
+    // NCCL's log shares this stream, and may have left a line open.
+    std::cout << '\n' + encode(record) + '\n' << std::flush;
+  });
+  // CUDA's teardown would wait for the work that hangs.
+  if (backend.driver()->ledger().wrecked()) std::_Exit(0);
+  return 0;
+}
+
+}  // namespace dp::command

@@ -1,0 +1,79 @@
+#include <iostream>
+
+#include "command/command.hpp"
+#include "dp/detail/values/version_text.hpp"
+
+namespace dp::command {
+
+Json devices_json(const std::vector<Device>& devices) {
+  Json list = Json::array();
+  for (const Device device : devices) list.push_back(device.ordinal());
+  return list;
+}
+
+Json gpus_json(const Topology& topology) {
+  Json list = Json::array();
+  for (const Gpu& gpu : topology.gpus) {
+    Json& entry = list.emplace_back();
+    entry["id"] = gpu.device.ordinal();
+    entry["name"] = gpu.name;
+    entry["bus_id"] = gpu.bus_id;
+    entry["compute_capability"] = gpu.compute_capability;
+    entry["memory_bytes"] = gpu.memory_bytes;
+  }
+  return list;
+}
+
+Json links_json(const std::vector<LinkReport>& links) {
+  std::map<std::pair<Device, Device>, const LinkReport*> ordered;
+  for (const LinkReport& link : links)
+    ordered[{link.a, link.b}] = ordered[{link.b, link.a}] = &link;
+  Json list = Json::array();
+  for (const auto& [ends, link] : ordered) {
+    Json& entry = list.emplace_back();
+    entry["from"] = ends.first.ordinal();
+    entry["to"] = ends.second.ordinal();
+    entry["kind"] = to_string(link->link);
+    entry["peer_access"] = link->link.capable;
+    entry["state"] = to_string(link->state);
+    entry["reason"] = link->reason;
+    entry["bytes_per_second"] = link->bytes_per_second > 0 ? Json(link->bytes_per_second) : Json();
+  }
+  return list;
+}
+
+Json versions_json(const Versions& versions) {
+  const auto cuda = [](int version) {
+    return version > 0 ? Json(detail::cuda_version_text(version)) : Json();
+  };
+  Json entry;
+  entry["driver"] = cuda(versions.driver);
+  entry["runtime"] = cuda(versions.runtime);
+  entry["nccl"] = versions.nccl > 0 ? Json(detail::nccl_version_text(versions.nccl)) : Json();
+  entry["nccl_path"] = versions.nccl_path;
+  return entry;
+}
+
+Json fallbacks_json(const std::vector<Fallback>& fallbacks) {
+  Json list = Json::array();
+  for (const Fallback& fallback : fallbacks) {
+    Json& entry = list.emplace_back();
+    entry["cause"] = to_string(fallback.cause);
+    entry["devices"] = devices_json(fallback.devices);
+    entry["code"] = fallback.code;
+    entry["reason"] = fallback.reason;
+  }
+  return list;
+}
+
+void print_json(const char* command, bool simulated, const Json& body) {
+  Json answer;
+  answer["version"] = 1;
+  answer["command"] = command;
+  answer["simulated"] = simulated;
+  answer.update(body);
+  // Paths and settings need not be UTF-8.
+  std::cout << answer.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+}  // namespace dp::command

@@ -1,0 +1,221 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "command/command.hpp"
+#include "dp/detail/driver/driver.hpp"
+#include "dp/error.hpp"
+
+namespace dp::command {
+namespace {
+
+struct Arguments {
+  Common common;
+  DoctorArguments doctor;
+  TopoArguments topo;
+  BenchArguments bench;
+  StressArguments stress;
+  std::string probe;
+};
+
+/// In any case, and with or without its underscore.
+template <class Value, std::size_t Count>
+Value named(const char* option, const std::string& text, const std::array<Value, Count>& values) {
+  const auto bare = [](std::string name) {
+    name.erase(std::remove_if(name.begin(), name.end(),
+                              [](char c) { return c == '_' || c == '-' || c == ' '; }),
+               name.end());
+    return lower_case(name);
+  };
+  std::vector<std::string> names;
+  for (const Value value : values) {
+    if (bare(names.emplace_back(to_string(value))) == bare(text)) return value;
+  }
+  throw CLI::ValidationError(option, "\"" + text + "\" is none of " + joined(names));
+}
+
+template <class Value, std::size_t Count>
+void add_names(CLI::App& app, const char* option, std::vector<Value>& chosen,
+               const std::array<Value, Count>& values, const char* help) {
+  const auto take = [option, &chosen, &values](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) chosen.push_back(named(option, text, values));
+  };
+  app.add_option_function<std::vector<std::string>>(option, take, help)
+      ->type_name("LIST")
+      ->delimiter(',');
+}
+
+/// CLI11 would put each validator's limits into the help.
+CLI::Validator quiet(CLI::Validator validator) { return validator.description(""); }
+
+template <class Value>
+CLI::Option* add_size(CLI::App& app, const char* name, Value& value, const char* help) {
+  return app.add_option(name, value, help)
+      ->type_name("SIZE")
+      ->transform(quiet(CLI::AsSizeValue(false)))
+      ->check(quiet(CLI::Range(std::uint64_t{1}, std::uint64_t{1} << 40)));
+}
+
+template <class Value>
+CLI::Option* add_count(CLI::App& app, const char* name, Value& value, int least, int most,
+                       const char* help) {
+  return app.add_option(name, value, help)->type_name("N")->check(quiet(CLI::Range(least, most)));
+}
+
+CLI::Option* add_time(CLI::App& app, const char* name, double& seconds, const char* help) {
+  const std::map<std::string, double> units{
+      {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}};
+  const auto in_range = [](const std::string& text) -> std::string {
+    const double value = std::strtod(text.c_str(), nullptr);
+    return value >= 0.01 && value <= 86400 ? "" : "must be from 10ms to 24h";
+  };
+  return app.add_option(name, seconds, help)
+      ->type_name("TIME")
+      ->transform(quiet(CLI::AsNumberWithUnit(units)))
+      ->check(in_range);
+}
+
+CLI::App& add_command(CLI::App& app, const char* name, const char* help, Common& common) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  add_count(command, "--devices", common.devices, 0, 1023,
+            "GPUs by CUDA's numbers, such as 0,2,3. Default: all")
+      ->type_name("LIST")
+      ->delimiter(',')
+      ->expected(1, max_ranks);
+  command.add_flag("--json", common.json, "Print JSON");
+  CLI::Option* simulate =
+      command
+          .add_option("--simulate", common.simulate,
+                      "Use a simulated machine: a file with the output of nvidia-smi topo -m, - "
+                      "for standard input, or one of " +
+                          joined(sim::preset_names()))
+          ->type_name("MACHINE");
+  std::vector<std::string> faults;
+  for (const sim::FaultKind kind : sim::fault_kinds()) faults.emplace_back(to_string(kind));
+  command
+      .add_option("--fault", common.faults,
+                  "Break it, as in peer-hang:0-1. NAME[:GPU[-GPU]][@OPERATION], where NAME is " +
+                      joined(faults))
+      ->type_name("SPEC")
+      ->allow_extra_args(false)
+      ->needs(simulate);
+  return command;
+}
+
+void add_commands(CLI::App& app, Arguments& a) {
+  CLI::App& doctor = add_command(app, "doctor", "Name what is wrong with this machine", a.common);
+  doctor.add_option("--journal", a.doctor.journal, "The journal of a run that died")
+      ->type_name("FILE");
+  add_count(doctor, "--psu-watts", a.doctor.psu_watts, 1, 1'000'000, "The power supply's rating");
+  add_time(doctor, "--timeout", a.doctor.timeout, "How long one probe may take. Default: 30s");
+  doctor.footer("Exit status: 0 healthy, 1 works with fallbacks, 2 unusable, 64 wrong usage.");
+
+  CLI::App& topo = add_command(app, "topo", "Show the links, peer slots and a route", a.common);
+  topo.add_flag("--dot", a.topo.dot, "Print a graph for Graphviz")->excludes("--json");
+  topo.add_option_function<std::string>(
+          "--op",
+          [&a](const std::string& text) {
+            a.topo.operation = named("--op", text, all_collectives);
+          },
+          "The operation to route. Default: broadcast")
+      ->type_name("NAME");
+  add_size(topo, "--size", a.topo.bytes, "Its size. Default: 8M");
+
+  CLI::App& bench = add_command(app, "bench", "Time every operation on every transport", a.common);
+  CLI::Option* least =
+      add_size(bench, "-b,--minbytes", a.bench.least, "The first size. Default: 1K");
+  CLI::Option* most =
+      add_size(bench, "-e,--maxbytes", a.bench.most, "The last size. Default: 64M, simulated 4M");
+  CLI::Option* factor = add_count(bench, "-f,--stepfactor", a.bench.factor, 1, 1 << 20,
+                                  "The factor between sizes. Default: 16");
+  add_count(bench, "-g,--ngpus", a.bench.gpus, 1, max_ranks, "Use the first N GPUs")
+      ->excludes("--devices");
+  add_count(bench, "-n,--iters", a.bench.iterations, 1, 1'000'000'000,
+            "Timed runs. Default: 20, simulated 1");
+  add_count(bench, "-w,--warmup_iters", a.bench.warmups, 0, 1'000'000'000,
+            "Runs before those. Default: 5, simulated 0");
+  add_names(
+      bench, "--op", a.bench.operations, all_collectives,
+      "Some of broadcast, scatter, gather, all_gather, reduce, all_reduce and reduce_scatter");
+  add_names(bench, "--transports", a.bench.transports, all_transports,
+            "Some of nccl, p2p and staged");
+  bench
+      .add_option("--model", a.bench.model,
+                  "A tensor list with the columns dtype and shape, in place of the sizes")
+      ->type_name("FILE")
+      ->excludes(least, most, factor);
+
+  CLI::App& stress = add_command(
+      app, "stress", "Load more and more GPUs, to see if the machine reboots", a.common);
+  add_time(stress, "--duration", a.stress.seconds, "For all stages together. Default: 60s");
+  stress
+      .add_option("--journal", a.stress.journal, "Where to record them. Default: dp-stress.journal")
+      ->type_name("FILE");
+  stress.add_flag("-y,--yes", a.stress.yes, "Do not ask on a terminal");
+
+  add_command(app, "probe", "The doctor's child process", a.common)
+      .group("")
+      ->add_option("request", a.probe)
+      ->required();
+}
+
+int dispatch(const std::string& name, const Arguments& a) {
+  if (name == "doctor") return run_doctor(a.common, a.doctor);
+  if (name == "topo") return run_topo(a.common, a.topo);
+  if (name == "bench") return run_bench(a.common, a.bench);
+  if (name == "stress") return run_stress(a.common, a.stress);
+  return run_probe_command(a.common, a.probe);
+}
+
+int run_and_report(const std::string& name, const Arguments& a) {
+  const auto fail = [&](int status, const std::string& problem) {
+    const bool simulated = a.common.simulate.has_value();
+    const bool of_machine = status == exit_unusable;
+    std::cerr << "dp " << name << (simulated && of_machine ? " (simulated): " : ": ") << problem
+              << '\n';
+    if (a.common.json) print_json(name.c_str(), simulated, {{"error", problem}});
+    return status;
+  };
+  try {
+    return dispatch(name, a);
+  } catch (const UsageError& error) {
+    return fail(exit_usage, error.what());
+  } catch (const InvalidArgument& error) {
+    std::string problem = without_call(error.what());
+    if (error.argument() == "path" || error.argument() == "options.journal") {
+      problem =
+          "--journal" + problem.substr(0, problem.find(". Give")).substr(error.argument().size());
+    }
+    return fail(exit_usage, problem);
+  } catch (const std::exception& error) {
+    return fail(exit_unusable, without_call(error.what()));
+  }
+}
+
+}  // namespace
+}  // namespace dp::command
+
+int main(int argc, char** argv) {
+  using namespace dp::command;  // NOLINT(google-build-using-namespace)
+  Arguments arguments;
+  CLI::App app("Finds out why GPUs do not work together. Start with: dp doctor", "dp");
+  app.set_version_flag("--version", "dp " DP_VERSION);
+  app.require_subcommand(0, 1);
+  add_commands(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : exit_usage;
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return exit_usage;
+  }
+  const int status = run_and_report(app.get_subcommands().front()->get_name(), arguments);
+  if (!std::cout.flush()) {
+    std::cerr << "dp: the output could not be written\n";
+    return exit_usage;
+  }
+  // CUDA's teardown would wait for work that hangs.
+  if (dp::Backend().driver()->ledger().wrecked()) std::_Exit(status);
+  return status;
+}

@@ -1,0 +1,107 @@
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+#include <set>
+
+#include "command/command.hpp"
+#include "diagnosis/ramp.hpp"
+
+namespace dp::command {
+namespace {
+
+std::string shell_word(const std::string& text) {
+  constexpr const char* plain =
+      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-";
+  if (text.find_first_not_of(plain) == std::string::npos) return text;
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return word + "'";
+}
+
+/// False if the user declines.
+bool warn_of_stress(const Target& target, const Ramp& ramp, const std::string& afterwards,
+                    bool ask) {
+  std::cerr << wrapped("Warning: ",
+                       std::string(target.simulated() ? "on a real machine, " : "") +
+                           "this loads " + (ramp.devices.size() > 1 ? "up to " : "") +
+                           counted(ramp.devices.size(), "GPU") + " in sudden bursts for " +
+                           seconds_text(ramp.time) +
+                           ". A weak power supply or board will reboot without notice, so save "
+                           "your work and tell other users. If it goes down, run afterwards:")
+            << "  " << afterwards << '\n';
+  if (!ask || target.simulated() || ::isatty(STDIN_FILENO) == 0) return true;
+  std::cerr << "Start? [y/N] ";
+  std::string answer;
+  std::getline(std::cin, answer);
+  return lower_case(answer) == "y" || lower_case(answer) == "yes";
+}
+
+}  // namespace
+
+int run_stress(const Common& common, const StressArguments& arguments) {
+  if (arguments.journal.empty()) throw UsageError("--journal is empty");
+  Target target(common);
+  Ramp ramp;
+  ramp.devices = target.devices();
+  ramp.time =
+      std::chrono::duration_cast<Duration>(std::chrono::duration<double>(arguments.seconds));
+  ramp.bytes = target.simulated() ? 16U << 10 : 32U << 20;
+  ramp.journal = std::filesystem::absolute(arguments.journal);
+  std::string afterwards = "dp doctor --journal " + shell_word(ramp.journal);
+  if (common.simulate) afterwards += " --simulate " + shell_word(*common.simulate);
+  if (!warn_of_stress(target, ramp, afterwards, !arguments.yes)) {
+    std::cerr << "Not started.\n";
+    return exit_usage;
+  }
+
+  Json body;
+  body["journal"] = ramp.journal;
+  Json stages = Json::array();
+  bool right = true;
+  ramp.begun = [&](const RampStage& stage) {
+    Json& entry = stages.emplace_back();
+    entry["devices"] = devices_json(stage.devices);
+    entry["passed"] = false;
+    if (common.json) return;
+    std::cout << (target.simulated() ? "simulated stage " : "stage ") << stage.devices.size()
+              << " of " << ramp.devices.size() << ", " << gpus_text(stage.devices) << ": "
+              << std::flush;
+  };
+  ramp.ended = [&](const RampStage& stage) {
+    right = right && stage.wrong_bytes == 0;
+    Json& entry = stages.back();
+    entry["passed"] = stage.wrong_bytes == 0;
+    entry["bursts"] = stage.bursts;
+    entry["seconds"] = std::chrono::duration<double>(stage.time).count();
+    entry["wrong_bytes"] = stage.wrong_bytes;
+    entry["route"] = stage.route;
+    if (common.json) return;
+    std::cout << counted(stage.bursts, "burst") << " in " << seconds_text(stage.time)
+              << (stage.wrong_bytes == 0 ? ", passed" : ", WRONG BYTES") << std::endl;
+  };
+  Options options = target.options(ramp.devices);
+  std::set<std::string> warnings;
+  if (options.log) options.log = [&warnings](std::string_view text) { warnings.emplace(text); };
+  try {
+    run_ramp(ramp, options);
+  } catch (const Error& error) {
+    if (stages.empty()) throw;
+    right = false;
+    body["error"] = without_call(error.what());
+    if (!common.json) std::cout << "FAILED\n" << wrapped("", without_call(error.what()));
+  }
+  body["passed"] = right;
+  body["stages"] = stages;
+  body["warnings"] = warnings;
+  if (common.json) {
+    target.print_json("stress", body);
+  } else {
+    for (const std::string& warning : warnings) std::cout << wrapped("fallback: ", warning);
+    std::cout << (right ? "The machine stayed up, and the bytes were right.\n"
+                        : "Next: " + afterwards + "\n");
+  }
+  return right ? 0 : exit_unusable;
+}
+
+}  // namespace dp::command

@@ -1,0 +1,90 @@
+#include "command/sweep.hpp"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "dp/detail/driver/driver.hpp"
+
+namespace dp::command {
+namespace {
+
+/// Replaces the terminal's last line.
+void show_progress(const std::string& text) {
+  if (::isatty(STDERR_FILENO) != 0) std::cerr << "\r\x1b[K" + text << std::flush;
+}
+
+Measurement measure_cell(const Sweep& sweep, SweepRow& row, Workbench& bench, Transport transport,
+                         detail::Driver& clock) {
+  const Exercise exercise = sweep.model.empty() ? bench.prepare(row.operation, row.bytes)
+                                                : bench.prepare(row.operation, sweep.model);
+  row.bytes = exercise.bytes();
+  for (int i = 0; i < sweep.warmups; ++i) exercise.run();
+  if (sweep.checked && sweep.warmups > 0) exercise.poison();
+  const Report before = bench.report();
+  const Duration start = clock.now();
+  for (int i = 0; i < sweep.iterations; ++i) exercise.run();
+  const std::chrono::duration<double> time = clock.now() - start;
+  const Report after = bench.report();
+
+  Measurement cell;
+  cell.seconds = time.count() / sweep.iterations;
+  cell.algorithm_rate = cell.seconds > 0 ? static_cast<double>(row.bytes) / cell.seconds : 0;
+  cell.bus_rate =
+      cell.algorithm_rate * bus_factor(row.operation, static_cast<int>(sweep.devices.size()));
+  if (sweep.checked) cell.wrong_bytes = exercise.wrong_bytes();
+  for (const Transport other : all_transports) {
+    if (other != transport && after[other].bytes != before[other].bytes) cell.fell_back = true;
+  }
+  cell.route = after.last_route;
+  return cell;
+}
+
+void measure_column(Sweep& sweep, SweepColumn& column, Options options, std::size_t done) {
+  const std::string name(to_string(column.transport));
+  options.transports = {column.transport};
+  if (column.transport != Transport::staged) options.transports.push_back(Transport::staged);
+  options.log = nullptr;  // Fallbacks are listed under the table.
+  show_progress("starting " + name);
+  Workbench bench(sweep.devices, options, sweep.checked);
+  const TransportReport state = sweep.report.emplace(bench.report())[column.transport];
+  if (!state.available) column.problem = state.reason;
+  for (std::size_t i = 0; state.available && i < sweep.rows.size(); ++i) {
+    SweepRow& row = sweep.rows[i];
+    show_progress("[" + std::to_string(done + i + 1) + "/" +
+                  std::to_string(sweep.rows.size() * sweep.columns.size()) + "] " + name + " " +
+                  std::string(to_string(row.operation)) + " " + bytes_text(row.bytes));
+    column.cells.push_back(
+        measure_cell(sweep, row, bench, column.transport, *options.backend.driver()));
+    if (column.cells.back().wrong_bytes > 0U) sweep.failed = true;
+  }
+  for (const Fallback& fallback : bench.report().fallbacks) {
+    const auto same = [&](const Fallback& known) {
+      return known.cause == fallback.cause && known.devices == fallback.devices;
+    };
+    if (std::none_of(sweep.fallbacks.begin(), sweep.fallbacks.end(), same)) {
+      sweep.fallbacks.push_back(fallback);
+    }
+  }
+}
+
+}  // namespace
+
+void measure(Sweep& sweep, const Options& options) {
+  // The safest first, so that one that wrecks the process spares the others' figures.
+  std::size_t done = 0;
+  for (auto column = sweep.columns.rbegin(); column != sweep.columns.rend(); ++column) {
+    try {
+      measure_column(sweep, *column, options, done);
+    } catch (const Error& error) {
+      show_progress("");
+      if (!sweep.report) throw;
+      column->problem = without_call(error.what());
+      sweep.failed = true;
+    }
+    done += sweep.rows.size();
+  }
+  show_progress("");
+}
+
+}  // namespace dp::command

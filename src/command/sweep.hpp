@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "command/command.hpp"
+
+namespace dp::command {
+
+struct SweepRow {
+  Collective operation = Collective::broadcast;
+  std::uint64_t bytes = 0;  ///< As asked for, until it is measured.
+};
+
+struct Measurement {
+  double seconds = 0;  ///< The mean of the timed runs.
+  double algorithm_rate = 0;
+  double bus_rate = 0;
+  std::optional<std::uint64_t> wrong_bytes;  ///< Empty if not checked.
+  bool fell_back = false;                    ///< Another transport carried some of the bytes.
+  std::string route;
+};
+
+struct SweepColumn {
+  Transport transport = Transport::staged;
+  std::string problem;             ///< Why there are fewer cells than rows.
+  std::vector<Measurement> cells;  ///< By row.
+};
+
+struct Sweep {
+  DeviceList devices;
+  TensorList model;  ///< If not empty, it stands in for each row's size.
+  int warmups = 0;
+  int iterations = 1;
+  bool checked = true;
+  std::vector<SweepRow> rows;
+  std::vector<SweepColumn> columns;
+
+  std::optional<Report> report;  ///< The latest Replicator's.
+  std::vector<Fallback> fallbacks;
+  bool failed = false;  ///< Wrong bytes, or an error.
+};
+
+/// Fills in the columns, and shows its progress if standard error is a terminal.
+void measure(Sweep& sweep, const Options& options);
+
+}  // namespace dp::command

@@ -1,0 +1,130 @@
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <set>
+
+#include "command/command.hpp"
+#include "dp/detail/replicator/second_opinion.hpp"
+#include "dp/devices.hpp"
+#include "dp/topology_text.hpp"
+
+namespace dp::command {
+namespace {
+
+/// The message without the call and the argument, which mean nothing on a command line.
+std::string problem_of(const InvalidArgument& error) {
+  return without_call(error.what()).substr(error.argument().size() + 1);
+}
+
+sim::Description described_by(std::istream& in, const std::string& name) {
+  try {
+    sim::Description description = sim::with_links(read_topology(in));
+    description.name = name;
+    return description;
+  } catch (const InvalidArgument& error) {
+    throw UsageError(name + " " + problem_of(error));
+  }
+}
+
+sim::Description described_by(const std::string& source) {
+  if (source == "-") return described_by(std::cin, "standard input");
+  try {
+    return sim::preset(source);
+  } catch (const InvalidArgument&) {
+    std::ifstream file(source, std::ios::binary);
+    if (file) return described_by(file, source);
+    throw UsageError("--simulate \"" + source + "\" is no readable file (" + std::strerror(errno) +
+                     ") and no preset. The presets are " + joined(sim::preset_names()));
+  }
+}
+
+}  // namespace
+
+Target::Target(const Common& common) : common_(common) {
+  if (!common.simulate) return;
+  sim::Description description = described_by(*common.simulate);
+  description.schedule = sim::Schedule::timed;
+  build(description);
+}
+
+void Target::build(const sim::Description& description) {
+  const sim::Machine& machine = machine_.emplace(description);
+  for (const std::string& fault : common_.faults) {
+    try {
+      machine.inject(fault);
+    } catch (const InvalidArgument& error) {
+      throw UsageError("--fault " + (error.argument() == "text" ? "" : fault + " ") +
+                       problem_of(error));
+    }
+  }
+}
+
+void Target::keep_time_only() {
+  if (!machine_) return;
+  sim::Description description = machine_->description();
+  description.move_bytes = false;
+  description.set_memory(std::uint64_t{1} << 46);
+  build(description);
+}
+
+DeviceList Target::devices() const {
+  DeviceList all = all_devices(backend());
+  if (common_.devices.empty()) return all;
+  for (const int gpu : common_.devices) {
+    if (gpu < static_cast<int>(all.size())) continue;
+    throw Error("GPU " + std::to_string(gpu) + " was asked for, but CUDA sees only " +
+                counted(all.size(), "GPU") + ", numbered from 0. See dp doctor");
+  }
+  return common_.devices;
+}
+
+Options Target::options(const DeviceList& devices) {
+  Options options;
+  options.backend = backend();
+  if (machine_ && !machine_->description().move_bytes) {
+    options.prove = false;
+    options.verify_every = 0;
+    options.child_prover.clear();
+    return options;
+  }
+  // Once, and before this process holds a context, which would lock a child out of an exclusive
+  // GPU.
+  const std::set<Device> gpus(devices.begin(), devices.end());
+  if (gpus.size() > 1 && options.prove) {
+    Options asked = options;
+    asked.child_prover = this_program;
+    const detail::ChildProof proof = detail::prove_in_child(asked, {gpus.begin(), gpus.end()});
+    hung_ = proof.hung;
+    if (!hung_.empty()) {
+      // Beside a link that hangs, one that the child did not get to is not worth the risk.
+      for (const detail::Ledger::Pair& pair : proof.untried) options.avoid_links.push_back(pair);
+    }
+  }
+  for (const LinkReport& link : hung_) {
+    options.avoid_links.emplace_back(link.a, link.b);
+    if (options.log) {
+      options.log("link " + pair_text(link.a, link.b) + " hangs, and is left out; run dp doctor");
+    }
+  }
+  options.child_prover.clear();
+  return options;
+}
+
+std::string Target::heading(const Report& report) const {
+  const std::size_t gpus = report.topology.gpus.size();
+  std::string text = counted(gpus, "GPU");
+  if (report.ranks.size() > gpus) {
+    text = counted(report.ranks.size(), "rank") + " sharing " + text;
+  }
+  if (!machine_) return text + ": " + report.topology.gpus.front().name + "\n";
+  return wrapped("", text + " of the simulated machine \"" + machine_->description().name + "\"" +
+                         (common_.faults.empty() ? "" : ", with " + joined(common_.faults)));
+}
+
+void Target::print_json(const char* command, const Json& body) const {
+  command::print_json(command, simulated(), body);
+}
+
+}  // namespace dp::command

@@ -1,0 +1,173 @@
+#include <algorithm>
+#include <iomanip>
+#include <iostream>
+
+#include "command/command.hpp"
+
+namespace dp::command {
+namespace {
+
+constexpr int peer_slots = 8;
+
+struct Survey {
+  Report report;
+  std::string operation;  ///< "broadcast of 8 MiB".
+  std::string route;
+};
+
+int slots_used(const Report& report, Device gpu) {
+  return static_cast<int>(std::count_if(report.links.begin(), report.links.end(), [&](auto& link) {
+    return link.state == LinkState::open && link.link.kind != LinkKind::nvswitch &&
+           (link.a == gpu || link.b == gpu);
+  }));
+}
+
+char mark_of(LinkState state) {
+  if (state == LinkState::open) return '*';
+  if (state == LinkState::incapable) return ' ';
+  const bool by_choice =
+      state == LinkState::unused || state == LinkState::over_budget || state == LinkState::avoided;
+  return by_choice ? '-' : '!';
+}
+
+std::string gpu_name(Device gpu) { return "GPU" + std::to_string(gpu.ordinal()); }
+
+void print_matrix(const Report& report) {
+  constexpr std::size_t width = 7;
+  std::cout << "\n     ";
+  for (const Gpu& gpu : report.topology.gpus)
+    std::cout << padded(gpu_name(gpu.device) + ' ', width);
+  std::cout << "  peer slots\n";
+  for (const Gpu& row : report.topology.gpus) {
+    std::cout << std::left << std::setw(5) << gpu_name(row.device);
+    for (const Gpu& column : report.topology.gpus) {
+      const std::optional<LinkReport> link = report.link(row.device, column.device);
+      std::cout << padded(link ? to_string(link->link) + mark_of(link->state) : "X ", width);
+    }
+    std::cout << "  " << slots_used(report, row.device) << " of " << peer_slots << '\n';
+  }
+}
+
+void print_legend(const Report& report) {
+  std::map<std::pair<char, std::string>, std::vector<std::string>> groups;
+  for (const LinkReport& link : report.links) {
+    groups[{mark_of(link.state), std::string(to_string(link.state))}].push_back(
+        pair_text(link.a, link.b));
+  }
+  if (!groups.empty()) std::cout << '\n';
+  for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+    const auto& [mark, state] = group->first;
+    if (mark == ' ') {
+      std::cout << "  unmarked: CUDA allows no peer access\n";
+    } else if (mark == '*') {
+      std::cout << "* open for peer copies\n";
+    } else {
+      std::cout << wrapped({mark, ' '}, state + ": " + some_of(group->second) +
+                                            (mark == '!' ? "; dp doctor says why" : ""));
+    }
+  }
+}
+
+void print_text(const Target& target, const Survey& survey) {
+  std::cout << target.heading(survey.report);
+  print_matrix(survey.report);
+  print_legend(survey.report);
+  std::cout << '\n';
+  for (const Transport transport : all_transports) {
+    const TransportReport& row = survey.report[transport];
+    std::string label(to_string(transport));
+    label.resize(8, ' ');
+    std::cout << wrapped(label, (row.available ? "yes: " : "no: ") + row.reason);
+  }
+  std::cout << wrapped("route   ", survey.operation + ": " + survey.route);
+}
+
+std::string dot_text(const std::string& text) {
+  std::string quoted = "\"";
+  for (const char c : text) {
+    if (c == '"' || c == '\\' || c == '\n') quoted += '\\';
+    quoted += c == '\n' ? 'n' : c;
+  }
+  return quoted + '"';
+}
+
+void print_dot(const Target& target, const Survey& survey) {
+  const Report& report = survey.report;
+  std::cout << "graph dp {\n  layout=circo;\n  node [shape=box];\n  label="
+            << dot_text(target.heading(report) +
+                        wrapped("", survey.operation + ": " + survey.route))
+            << ";\n";
+  for (const Gpu& gpu : report.topology.gpus) {
+    std::cout << "  " << gpu_name(gpu.device) << " [label="
+              << dot_text(to_string(gpu.device) + "\n" + gpu.name + "\n" +
+                          counted(slots_used(report, gpu.device), "peer slot"))
+              << "];\n";
+  }
+  for (const LinkReport& link : report.links) {
+    const char mark = mark_of(link.state);
+    const bool plain = mark == '*' || mark == ' ';
+    std::cout << "  " << gpu_name(link.a) << " -- " << gpu_name(link.b) << " [label="
+              << dot_text(to_string(link.link) +
+                          (plain ? "" : " " + std::string(to_string(link.state))))
+              << (mark == '*'   ? ", style=bold"
+                  : mark == '!' ? ", style=dashed, color=red"
+                                : ", style=dotted, color=gray, fontcolor=gray")
+              << "];\n";
+  }
+  std::cout << "}\n";
+}
+
+Json survey_json(const Survey& survey, const TopoArguments& arguments) {
+  const Report& report = survey.report;
+  Json body;
+  body["devices"] = gpus_json(report.topology);
+  for (Json& gpu : body["devices"])
+    gpu["peer_slots_used"] = slots_used(report, gpu["id"].get<int>());
+  body["ranks"] = devices_json(report.ranks);
+  body["links"] = links_json(report.links);
+  for (const Transport transport : all_transports) {
+    Json& entry = body["transports"][std::string(to_string(transport))];
+    entry["available"] = report[transport].available;
+    entry["reason"] = report[transport].reason;
+  }
+  body["operation"] = to_string(arguments.operation);
+  body["bytes"] = arguments.bytes;
+  body["route"] = survey.route;
+  body["fallbacks"] = fallbacks_json(report.fallbacks);
+  return body;
+}
+
+}  // namespace
+
+int run_topo(const Common& common, const TopoArguments& arguments) {
+  Target target(common);
+  const DeviceList devices = target.devices();
+  Options options = target.options(devices);
+  options.log = nullptr;  // The output says it all.
+  options.journal.clear();
+  Workbench bench(devices, options, false);
+  const std::string plan = bench.prepare(arguments.operation, arguments.bytes).plan();
+  const std::size_t start = plan.find(' ') + 1;
+
+  Survey survey{bench.report(),
+                std::string(to_string(arguments.operation)) + " of " + bytes_text(arguments.bytes),
+                plan.substr(start, plan.find('\n') - start)};
+  if (devices.size() == 1) survey.report[Transport::p2p].reason = "there is one rank";
+  for (LinkReport& link : survey.report.links) {
+    for (const LinkReport& hung : target.hung()) {
+      if (std::minmax(link.a, link.b) != std::minmax(hung.a, hung.b)) continue;
+      link.state = hung.state;
+      link.reason = hung.reason;
+    }
+  }
+  if (common.json) {
+    target.print_json("topo", survey_json(survey, arguments));
+  } else if (arguments.dot) {
+    print_dot(target, survey);
+  } else {
+    print_text(target, survey);
+  }
+  return 0;
+}
+
+}  // namespace dp::command

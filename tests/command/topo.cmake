@@ -1,0 +1,35 @@
+include("${CMAKE_CURRENT_LIST_DIR}/run.cmake")
+
+dp(0 topo --simulate "${machines}/two-sockets.txt" --json)
+json(GET simulated ON)
+json(LENGTH devices 5)
+json(LENGTH links 20)
+json(GET links/0/from 0)
+json(GET links/0/to 1)
+json(GET links/0/kind NV2)
+json(GET links/0/peer_access ON)
+json(GET links/2/kind SYS)
+json(GET links/2/peer_access OFF)
+json(GET links/19/from 4)
+json(GET links/19/kind NODE)
+json(GET devices/0/peer_slots_used 2)
+json(GET devices/4/peer_slots_used 1)
+
+set(input "${machines}/bug-report.txt")
+dp(0 topo --simulate - --fault nccl-missing)
+says(out "^3 GPUs of the simulated machine")
+says(out "GPU0 X PIX\\* SYS 1 of 8")
+says(out "route broadcast of 8 MiB: .*p2p 0>1.*staged")
+unset(input)
+
+dp(0 topo --simulate gtx1080ti-x2 --fault peer-hang --op all-reduce --size 1k)
+says(out "PHB! 0 of 8.* hung: 0-1.* all_reduce of 1 KiB: staged")
+
+# A file's name stays text in a graph.
+file(COPY_FILE "${machines}/bug-report.txt" "${WORK}/a\"b.txt")
+dp(0 topo --simulate "a\"b.txt" --dot)
+says(out "^graph dp {.*simulated machine \\\\\"a\\\\\"b.txt\\\\\"")
+says(out "GPU0 -- GPU1 .label=\"PIX\", style=bold.*GPU1 -- GPU2 .label=\"SYS\", style=dotted")
+
+dp(2 topo --simulate k80-x1 --fault no-device --json)
+json(GET error ".*no NVIDIA GPU.*")
