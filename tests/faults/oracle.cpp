@@ -96,6 +96,8 @@ bool Oracle::excuses(const Fallback& fallback) const {
     case Cause::staging_pageable:
       return any({FaultKind::no_pinned}) || scenario_.machine.pinned_limit <= (1 << 20);
     case Cause::retry:
+    case Cause::peer_hang:  // These two come from a child process, which no scenario has.
+    case Cause::peer_unproved:
       break;
   }
   return false;

@@ -123,6 +123,12 @@ class Flight {
       if (status.pending()) return hang(oldest_unfinished(lane), limit);
       if (status.fatal()) return failure(Failure::Kind::fatal, status, devices_of(lane));
     }
+    if (!cause.from_nccl()) return cause;
+    // NCCL reports a dead GPU as an error of its own, even one that had no part in the group.
+    for (const Queue queue : resources_.nccl_queues()) {
+      const Status status = driver_.query_stream(queue);
+      if (status.fatal()) return failure(Failure::Kind::fatal, status, {queue.device});
+    }
     return cause;
   }
 

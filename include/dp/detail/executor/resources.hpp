@@ -52,6 +52,14 @@ class Resources {
     }
   }
 
+  std::vector<Queue> nccl_queues() const {
+    std::vector<Queue> queues;
+    for (const auto& [lane, stream] : streams_) {
+      if (lane.kind == Lane::Kind::nccl && stream.stream) queues.push_back(stream.queue());
+    }
+    return queues;
+  }
+
   /// Makes `program` run `plan`. Tables that it had before are reused if they are large enough.
   void load(Program& program, Plan plan, std::string_view call) {
     program.plan = std::move(plan);
