@@ -39,7 +39,7 @@ TensorView Store::flat(Device device, std::uint64_t bytes, DType dtype, std::uin
 
 TensorList Store::list(Device device, const Forms& forms) {
   TensorList tensors;
-  for (const examples::ListedTensor& form : forms) {
+  for (const formats::ListedTensor& form : forms) {
     tensors.emplace_back(flat(device, form.bytes).data(), device, form.dtype, form.shape);
   }
   return tensors;

@@ -5,13 +5,13 @@
 #include <utility>
 #include <vector>
 
-#include "common/tensor_list.hpp"
+#include "formats/tensor_list.hpp"
 #include "gpu.hpp"
 #include "kernels.hpp"
 
 namespace dp::bench {
 
-using Forms = std::vector<examples::ListedTensor>;
+using Forms = std::vector<formats::ListedTensor>;
 
 struct Model {
   std::string name;

@@ -51,7 +51,7 @@ Result odd_packing(const Model& model, bool flatten) {
   Store store;
   Packing packing{{}, {}, flatten};
   std::uint64_t total = 0;
-  for (const examples::ListedTensor& form : model.forms) {
+  for (const formats::ListedTensor& form : model.forms) {
     const std::uint64_t skew = 2 * (packing.tensors.size() * 3 % 8) + 1;
     total +=
         packing.tensors.emplace_back(store.flat(0, form.bytes | 1, DType::uint8, skew)).bytes();

@@ -18,8 +18,8 @@ void print_usage() {
 }
 
 Model read_model(const std::filesystem::path& path) {
-  Model model{path.stem().string(), examples::read_tensor_list(path.string())};
-  model.bytes = examples::total_bytes(model.forms);
+  Model model{path.stem().string(), formats::read_tensor_list(path.string())};
+  model.bytes = formats::total_bytes(model.forms);
   if (model.bytes == 0) throw std::runtime_error(path.string() + " lists only empty tensors");
   return model;
 }

@@ -43,7 +43,7 @@ Result verified_broadcast(Rig& rig, Transport transport) {
 Result held_memory(Rig& rig, Transport transport, const Model& model) {
   Replicator& replicator = rig.replicator({transport});
   Forms forms = model.forms;
-  for (examples::ListedTensor& form : forms) {
+  for (formats::ListedTensor& form : forms) {
     if (is_reducible(form.dtype)) continue;
     form = {form.name, DType::uint8, {static_cast<std::int64_t>(form.bytes)}, form.bytes};
   }

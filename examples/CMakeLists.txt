@@ -1,11 +1,11 @@
 dp_require_json()
 
-# The readers of tensor lists and safetensors files, shared with the tests and the benchmarks.
+# Weights from safetensors files or made up, shared with the tests and the benchmarks.
 dp_glob_at_least_one(common_sources common/*.cpp)
 add_library(dp_common STATIC ${common_sources})
 target_include_directories(dp_common PUBLIC .)
 target_compile_definitions(dp_common PUBLIC DP_BENCH_MODELS="${PROJECT_SOURCE_DIR}/bench/models")
-target_link_libraries(dp_common PUBLIC dp::dp nlohmann_json::nlohmann_json)
+target_link_libraries(dp_common PUBLIC dp::dp dp_formats nlohmann_json::nlohmann_json)
 dp_add_warnings(dp_common)
 dp_optimise_lightly(dp_common)
 dp_merge_by_folder(dp_common)

@@ -4,18 +4,20 @@
 #include <numeric>
 
 #include "command/sweep.hpp"
-#include "common/tensor_list.hpp"
 #include "diagnosis/contents.hpp"
+#include "formats/tensor_list.hpp"
 
 namespace dp::command {
 namespace {
 
 /// Simulated GPU memory is host memory, so beyond this it only keeps time.
 constexpr std::uint64_t most_simulated_bytes = std::uint64_t{2} << 30;
+/// And beyond this in all, unless there are faults: it would take minutes.
+constexpr std::uint64_t most_simulated_work = std::uint64_t{8} << 30;
 
 TensorList read_model(const std::string& path) try {
   TensorList model;
-  for (const auto& tensor : examples::read_tensor_list(path)) {
+  for (const auto& tensor : formats::read_tensor_list(path)) {
     model.emplace_back(static_cast<void*>(nullptr), Device::host(), tensor.dtype, tensor.shape);
   }
   return model;
@@ -69,6 +71,15 @@ std::vector<SweepRow> size_rows(const BenchArguments& arguments, bool simulated)
     }
   }
   return rows;
+}
+
+bool simulator_holds(const Sweep& sweep, bool faulty) {
+  std::uint64_t work = 0;
+  for (const SweepRow& row : sweep.rows) {
+    if (2 * row.bytes * sweep.devices.size() > most_simulated_bytes) return false;
+    work += row.bytes * sweep.devices.size() * sweep.columns.size();
+  }
+  return faulty || work <= most_simulated_work;
 }
 
 Json sweep_json(const Sweep& sweep, const Report& report) {
@@ -183,11 +194,7 @@ int run_bench(Common common, const BenchArguments& arguments) {
       sweep.columns.push_back({transport, "", {}});
     }
   }
-  for (const SweepRow& row : sweep.rows) {
-    if (target.simulated() && 2 * row.bytes * sweep.devices.size() > most_simulated_bytes) {
-      sweep.checked = false;
-    }
-  }
+  sweep.checked = !target.simulated() || simulator_holds(sweep, !common.faults.empty());
   if (!sweep.checked) {
     if (!common.faults.empty()) {
       throw UsageError("--fault needs real bytes, which the simulator holds for sizes up to " +

@@ -1,4 +1,4 @@
-#include "common/tensor_list.hpp"
+#include "formats/tensor_list.hpp"
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -10,8 +10,8 @@ namespace dp::test::tensor_list_cases {
 
 using Catch::Matchers::ContainsSubstring;
 
-static std::vector<examples::ListedTensor> listed(const std::string& content) {
-  return examples::read_tensor_list(TemporaryFile(content).path());
+static std::vector<formats::ListedTensor> listed(const std::string& content) {
+  return formats::read_tensor_list(TemporaryFile(content).path());
 }
 
 TEST_CASE("A tensor list reads the same however it was saved", "[tensor_list]") {
@@ -34,7 +34,7 @@ TEST_CASE("A tensor list reads the same however it was saved", "[tensor_list]") 
   CHECK(tensors[1].name == "n");
   CHECK(tensors[1].dtype == DType::int64);
   CHECK(tensors[1].shape.empty());
-  CHECK(examples::total_bytes(tensors) == 2056);
+  CHECK(formats::total_bytes(tensors) == 2056);
 }
 
 TEST_CASE("A tensor list may hold empty tensors", "[tensor_list]") {
@@ -63,18 +63,18 @@ TEST_CASE("A file that is no tensor list is refused with the cause", "[tensor_li
   CHECK_THROWS_WITH(listed("a int8 4 4\nname dtype shape bytes\nw int8 4 4\n"),
                     ContainsSubstring("line 1: a tensor comes before the header"));
   CHECK_THROWS_WITH(listed(std::string("\xFF\xFEn\0", 4)), ContainsSubstring("UTF-8"));
-  CHECK_THROWS_WITH(listed(std::string(examples::most_tensor_list_file_bytes + 1, '\n')),
+  CHECK_THROWS_WITH(listed(std::string(formats::most_tensor_list_file_bytes + 1, '\n')),
                     ContainsSubstring("limit of 16 MiB"));
-  CHECK_THROWS_WITH(examples::read_tensor_list(TemporaryFile().path()),
+  CHECK_THROWS_WITH(formats::read_tensor_list(TemporaryFile().path()),
                     ContainsSubstring("cannot be read"));
-  CHECK_THROWS_WITH(examples::read_tensor_list(DP_BENCH_MODELS),
+  CHECK_THROWS_WITH(formats::read_tensor_list(DP_BENCH_MODELS),
                     ContainsSubstring("cannot be read"));
 }
 
 TEST_CASE("The benchmark's list for ResNet-50 is whole", "[tensor_list]") {
-  const auto tensors = examples::read_tensor_list(DP_BENCH_MODELS "/resnet50.tsv");
+  const auto tensors = formats::read_tensor_list(DP_BENCH_MODELS "/resnet50.tsv");
   CHECK(tensors.size() == 320);
-  CHECK(examples::total_bytes(tensors) == 102441032);
+  CHECK(formats::total_bytes(tensors) == 102441032);
 }
 
 }  // namespace dp::test::tensor_list_cases

@@ -1,4 +1,4 @@
-#include "common/tensor_list.hpp"
+#include "formats/tensor_list.hpp"
 
 #include <algorithm>
 #include <cctype>
@@ -12,7 +12,7 @@
 #include <string_view>
 #include <system_error>
 
-namespace dp::examples {
+namespace dp::formats {
 namespace {
 
 using Cells = std::vector<std::string>;
@@ -238,4 +238,4 @@ std::uint64_t total_bytes(const std::vector<ListedTensor>& tensors) {
   return total;
 }
 
-}  // namespace dp::examples
+}  // namespace dp::formats

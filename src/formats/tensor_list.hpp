@@ -6,7 +6,7 @@
 
 #include "dp/tensor_view.hpp"
 
-namespace dp::examples {
+namespace dp::formats {
 
 /// A tensor's form, without its data.
 struct ListedTensor {
@@ -33,4 +33,4 @@ std::vector<ListedTensor> read_tensor_list(const std::string& path);
 
 std::uint64_t total_bytes(const std::vector<ListedTensor>& tensors);
 
-}  // namespace dp::examples
+}  // namespace dp::formats
