@@ -44,50 +44,73 @@ void add_names(CLI::App& app, const char* option, std::vector<Value>& chosen,
       ->delimiter(',');
 }
 
-/// CLI11 would put each validator's limits into the help.
-CLI::Validator quiet(CLI::Validator validator) { return validator.description(""); }
+/// Runs validators in turn, and if one objects says what is wanted in place of CLI11's types.
+CLI::Validator wanting(const std::string& wanted, const std::vector<CLI::Validator>& steps) {
+  const auto check = [wanted, steps](std::string& text) {
+    const std::string refusal = "\"" + text + "\" is not " + wanted;
+    for (const CLI::Validator& step : steps) {
+      try {
+        if (!step(text).empty()) return refusal;
+      } catch (const CLI::ValidationError&) {
+        return refusal;
+      }
+    }
+    return std::string();
+  };
+  return {check, ""};
+}
 
 template <class Value>
 CLI::Option* add_size(CLI::App& app, const char* name, Value& value, const char* help) {
   return app.add_option(name, value, help)
       ->type_name("SIZE")
-      ->transform(quiet(CLI::AsSizeValue(false)))
-      ->check(quiet(CLI::Range(std::uint64_t{1}, std::uint64_t{1} << 40)));
+      ->transform(
+          wanting("a whole size from 1 to 1T, such as 4096, 1536K or 8M",
+                  {CLI::AsSizeValue(false), CLI::Range(std::uint64_t{1}, std::uint64_t{1} << 40)}));
 }
 
 template <class Value>
 CLI::Option* add_count(CLI::App& app, const char* name, Value& value, int least, int most,
                        const char* help) {
-  return app.add_option(name, value, help)->type_name("N")->check(quiet(CLI::Range(least, most)));
+  return app.add_option(name, value, help)
+      ->type_name("N")
+      ->check(
+          wanting("a whole number from " + std::to_string(least) + " to " + std::to_string(most),
+                  {CLI::Range(least, most)}));
 }
 
 CLI::Option* add_time(CLI::App& app, const char* name, double& seconds, const char* help) {
   const std::map<std::string, double> units{
       {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}};
-  const auto in_range = [](const std::string& text) -> std::string {
-    const double value = std::strtod(text.c_str(), nullptr);
-    return value >= 0.01 && value <= 86400 ? "" : "must be from 10ms to 24h";
-  };
   return app.add_option(name, seconds, help)
       ->type_name("TIME")
-      ->transform(quiet(CLI::AsNumberWithUnit(units)))
-      ->check(in_range);
+      ->transform(wanting("a time from 10ms to 24h, such as 30s or 5min",
+                          {CLI::AsNumberWithUnit(units), CLI::Range(0.01, 86400.0)}));
+}
+
+/// An unset shell variable must not read as if the option were absent.
+template <class Value>
+CLI::Option* add_file(CLI::App& app, const char* name, Value& value, const std::string& help) {
+  return app.add_option(name, value, help)->type_name("FILE")->check([](const std::string& text) {
+    return std::string(text.empty() ? "the value is empty" : "");
+  });
 }
 
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, Common& common) {
   CLI::App& command = *app.add_subcommand(name, help);
-  add_count(command, "--devices", common.devices, 0, 1023,
-            "GPUs by CUDA's numbers, such as 0,2,3. Default: all")
+  command
+      .add_option("--devices", common.devices,
+                  "GPUs by CUDA's numbers, such as 0,2,3. Default: all")
+      ->check(wanting("a GPU's number; list them as in 0,1,2", {CLI::Range(0, 1023)}))
       ->type_name("LIST")
       ->delimiter(',')
       ->expected(1, max_ranks);
   command.add_flag("--json", common.json, "Print JSON");
   CLI::Option* simulate =
-      command
-          .add_option("--simulate", common.simulate,
-                      "Use a simulated machine: a file with the output of nvidia-smi topo -m, - "
-                      "for standard input, or one of " +
-                          joined(sim::preset_names()))
+      add_file(command, "--simulate", common.simulate,
+               "Use a simulated machine: a file with the output of nvidia-smi topo -m, - "
+               "for standard input, or one of " +
+                   joined(sim::preset_names()))
           ->type_name("MACHINE");
   std::vector<std::string> faults;
   for (const sim::FaultKind kind : sim::fault_kinds()) faults.emplace_back(to_string(kind));
@@ -103,9 +126,12 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Common&
 
 void add_commands(CLI::App& app, Arguments& a) {
   CLI::App& doctor = add_command(app, "doctor", "Name what is wrong with this machine", a.common);
-  doctor.add_option("--journal", a.doctor.journal, "The journal of a run that died")
-      ->type_name("FILE");
-  add_count(doctor, "--psu-watts", a.doctor.psu_watts, 1, 1'000'000, "The power supply's rating");
+  add_file(doctor, "--journal", a.doctor.journal, "The journal of a run that died");
+  doctor.add_option("--psu-watts", a.doctor.psu_watts, "The power supply's rating")
+      ->type_name("N")
+      ->transform(wanting("a rating such as 1200",
+                          {CLI::AsNumberWithUnit(std::map<std::string, int>{{"w", 1}}),
+                           CLI::Range(10, 1'000'000)}));
   add_time(doctor, "--timeout", a.doctor.timeout, "How long one probe may take. Default: 30s");
   doctor.footer("Exit status: 0 healthy, 1 works with fallbacks, 2 unusable, 64 wrong usage.");
 
@@ -138,18 +164,15 @@ void add_commands(CLI::App& app, Arguments& a) {
       "Some of broadcast, scatter, gather, all_gather, reduce, all_reduce and reduce_scatter");
   add_names(bench, "--transports", a.bench.transports, all_transports,
             "Some of nccl, p2p and staged");
-  bench
-      .add_option("--model", a.bench.model,
-                  "A tensor list with the columns dtype and shape, in place of the sizes")
-      ->type_name("FILE")
+  add_file(bench, "--model", a.bench.model,
+           "A tensor list with the columns dtype and shape, in place of the sizes")
       ->excludes(least, most, factor);
 
   CLI::App& stress = add_command(
       app, "stress", "Load more and more GPUs, to see if the machine reboots", a.common);
   add_time(stress, "--duration", a.stress.seconds, "For all stages together. Default: 60s");
-  stress
-      .add_option("--journal", a.stress.journal, "Where to record them. Default: dp-stress.journal")
-      ->type_name("FILE");
+  add_file(stress, "--journal", a.stress.journal,
+           "Where to record them. Default: dp-stress.journal");
   stress.add_flag("-y,--yes", a.stress.yes, "Do not ask on a terminal");
 
   add_command(app, "probe", "The doctor's child process", a.common)

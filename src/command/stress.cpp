@@ -40,7 +40,6 @@ bool warn_of_stress(const Target& target, const Ramp& ramp, const std::string& a
 }  // namespace
 
 int run_stress(const Common& common, const StressArguments& arguments) {
-  if (arguments.journal.empty()) throw UsageError("--journal is empty");
   Target target(common);
   Ramp ramp;
   ramp.devices = target.devices();

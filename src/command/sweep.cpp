@@ -74,6 +74,10 @@ void measure(Sweep& sweep, const Options& options) {
   // The safest first, so that one that wrecks the process spares the others' figures.
   std::size_t done = 0;
   for (auto column = sweep.columns.rbegin(); column != sweep.columns.rend(); ++column) {
+    if (sweep.report && options.backend.driver()->ledger().wrecked()) {
+      column->problem = "not tried, since CUDA was beyond use";
+      continue;
+    }
     try {
       measure_column(sweep, *column, options, done);
     } catch (const Error& error) {

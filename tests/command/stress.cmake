@@ -4,7 +4,9 @@ dp(2 stress --simulate rtx2080ti-x4 --fault power-cut --duration 2s --journal "i
 says(err "Warning: .*reboot.*dp doctor --journal '.*it'\\\\''s.journal'")
 says(out "simulated stage 2 of 4, GPUs 0,1: [0-9]+ bursts .* passed .*stage 3 of 4, .*FAILED")
 
-dp(1 doctor --simulate rtx2080ti-x4 --fault power-cut --journal "it's.journal" --json)
+dp(1 doctor --simulate rtx2080ti-x4 --fault power-cut --journal "it's.journal" --json
+   --psu-watts 1600W)
+json(GET findings/1/summary ".*1000 W.*1600 W")
 json(GET findings/0/summary "the machine went down during stress stage 3 of 4, on GPUs 0,1,2")
 json(GET findings/0/cause ".*Power spikes.*firmware.*turbo.*")
 json(GET findings/0/guess ON)

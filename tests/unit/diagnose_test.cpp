@@ -76,6 +76,23 @@ TEST_CASE("A power cut is found in the journal, with both known causes", "[diagn
   CHECK(finding_ids(diagnosis) == "run-died power");
 }
 
+TEST_CASE("A power cut can be set for an operation, and the journal ends there", "[diagnose]") {
+  const TemporaryTree tree;
+  const sim::Machine machine("gtx1080ti-x2");
+  machine.inject("power-cut@2");
+  Options options;
+  options.backend = machine.backend();
+  options.journal = tree.root() / "journal";
+  const auto exercise = detail::diagnosis::Workbench(machine.devices(), options)
+                            .prepare(detail::diagnosis::Collective::gather, 64);
+  exercise.run();
+  CHECK_THROWS_AS(exercise.run(), Unrecoverable);
+  DiagnoseOptions asked;
+  asked.journal = options.journal;
+  check_first_finding(diagnose_preset("k80-x1", "", asked), "run-failed",
+                      {"gather, on GPUs 0,1", "Power spikes"});
+}
+
 TEST_CASE("A journal's unfinished record is a death only if its process is gone", "[diagnose]") {
   const TemporaryTree tree;
   DiagnoseOptions options;
