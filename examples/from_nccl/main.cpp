@@ -12,12 +12,23 @@
 
 namespace {
 
-/// Whole numbers, whose sums are exact in any order.
+/// 0, 1, 2 and so on, whose sums are exact in any order. They are pinned, since a copy from other
+/// memory may block the thread that NCCL is waiting for.
+const float* whole_numbers() {
+  static const float* const numbers = [] {
+    constexpr std::size_t count = 1 << 20;
+    void* memory = nullptr;
+    check(cudaHostAlloc(&memory, count * sizeof(float), cudaHostAllocPortable));
+    std::iota(static_cast<float*>(memory), static_cast<float*>(memory) + count, 0.0F);
+    return static_cast<float*>(memory);
+  }();
+  return numbers;
+}
+
 void write(const Gpu& gpu, float* to, std::size_t count, int first) {
-  std::vector<float> values(count);
-  std::iota(values.begin(), values.end(), static_cast<float>(first));
   check(cudaSetDevice(gpu.device));
-  check(cudaMemcpyAsync(to, values.data(), count * sizeof(float), cudaMemcpyDefault, gpu.stream));
+  check(cudaMemcpyAsync(to, whole_numbers() + first, count * sizeof(float), cudaMemcpyDefault,
+                        gpu.stream));
 }
 
 Gpu make_gpu(int device) {

@@ -21,26 +21,26 @@ bool Schedule::same_stream(const Use& a, const Use& b) {
 
 bool Schedule::related(const Use& a, const Use& b) { return a.comm == b.comm || same_stream(a, b); }
 
-const Member* Schedule::known(Comm comm) const {
-  for (const auto& [handle, member] : members_) {
-    if (handle == comm) return &member;
-  }
-  return nullptr;
+bool Schedule::extend(Comm comm, Stream stream, const Transfer& transfer) {
+  const auto own = std::find_if(runs_.rbegin(), runs_.rend(),
+                                [&](const Run& run) { return run.use.comm == comm; });
+  if (own == runs_.rend() || own->use.queue.value().stream != stream) return false;
+  const bool overtakes = std::any_of(runs_.rbegin(), own, [&](const Run& later) {
+    return later.use.clique != own->use.clique && same_stream(later.use, own->use);
+  });
+  if (!overtakes) append_calls(transfer, own->rank, own->ranks, own->calls);
+  return !overtakes;
 }
 
 void Schedule::add(Comm comm, const Member& member, Stream stream, const Transfer& transfer) {
   const Use use{comm, member.clique.get(), Queue{member.device(), stream}};
-  const auto latest = std::find_if(runs_.rbegin(), runs_.rend(), [&](const Run& run) {
-    return run.use.comm == comm || (run.use.clique != use.clique && same_stream(run.use, use));
-  });
-  if (latest != runs_.rend() && latest->use.comm == comm &&
-      latest->use.queue.value().stream == stream) {
-    return append_calls(transfer, member.rank, member.clique->size(), latest->calls);
-  }
-  Run run{use, member, {}, nullptr};
-  append_calls(transfer, member.rank, member.clique->size(), run.calls);
+  Run run{use, member.rank, member.clique->size(), {}, nullptr};
+  append_calls(transfer, run.rank, run.ranks, run.calls);
   if (run.calls.empty()) return;
-  if (known(comm) == nullptr) members_.emplace_back(comm, run.member);
+  if (std::none_of(members_.begin(), members_.end(),
+                   [&](const auto& known) { return known.first == comm; })) {
+    members_.emplace_back(comm, member);
+  }
   runs_.push_back(std::move(run));
 }
 
@@ -51,7 +51,7 @@ bool Schedule::hold_back(Comm comm, std::optional<Queue> queue,
                    [&](const Run& run) { return related(run.use, use); })) {
     return false;
   }
-  runs_.push_back({use, {}, {}, call});
+  runs_.push_back({use, 0, 0, {}, call});
   return true;
 }
 
@@ -139,7 +139,7 @@ void Schedule::post(std::vector<Run> runs) {
     if (i == batch->uses.size()) {
       const bool more = std::any_of(runs_.begin(), runs_.end(),
                                     [&](const Run& later) { return later.use.comm == use.comm; });
-      batch->postings.push_back({run.member.rank, std::move(run.calls), {}, more});
+      batch->postings.push_back({run.rank, std::move(run.calls), {}, more});
       batch->uses.emplace_back();
     } else {
       std::vector<RankCall>& calls = batch->postings[i].calls;
@@ -150,7 +150,7 @@ void Schedule::post(std::vector<Run> runs) {
     if (std::none_of(uses.begin(), uses.end(),
                      [&](const Use& each) { return each.queue.value().stream == stream; })) {
       uses.push_back(use);
-      batch->postings[i].work.push_back(use.clique->mark(run.member.rank, stream));
+      batch->postings[i].work.push_back(use.clique->mark(run.rank, stream));
     }
   }
   for (Batch& batch : batches) {

@@ -18,8 +18,8 @@ class Schedule {
 
   bool empty() const { return runs_.empty(); }
 
-  /// The member that this group has used for `comm`, if any.
-  const Member* known(Comm comm) const;
+  /// Adds a call that continues a run, and otherwise returns false. That takes no lock.
+  bool extend(Comm comm, Stream stream, const Transfer& transfer);
   void add(Comm comm, const Member& member, Stream stream, const Transfer& transfer);
 
   /// Keeps a call to the real NCCL if it has to follow an earlier call, and otherwise returns
@@ -41,7 +41,8 @@ class Schedule {
   /// Calls of one communicator on one stream, with nothing between them that they must follow.
   struct Run {
     Use use;
-    Member member;
+    int rank;
+    int ranks;
     std::vector<RankCall> calls;
     std::function<Result()> real;
   };

@@ -261,8 +261,7 @@ Result StandIn::destroy(Comm comm, bool abort) {
 
 Result StandIn::transfer(Comm comm, Stream stream, const Transfer& transfer) {
   const auto record = [&](Group& group) {
-    const Member* known = group.schedule.known(comm);
-    if (known != nullptr) return group.schedule.add(comm, *known, stream, transfer);
+    if (group.schedule.extend(comm, stream, transfer)) return;
     group.schedule.add(comm, member(comm), stream, transfer);
   };
   if (open_group != nullptr) return in_open_group(record);

@@ -21,11 +21,22 @@ constexpr std::array<Reduction, 5> reductions{Reduction::sum, Reduction::product
   throw Refusal(nccl_code::invalid_argument, problem);
 }
 
-void check_below(const char* argument, int value, std::size_t limit) {
-  if (value >= 0 && static_cast<std::size_t>(value) < limit) return;
+[[noreturn]] void refuse_null(const char* buffer) {
+  refuse_argument(std::string(buffer) + " is null");
+}
+
+[[noreturn]] void refuse_range(const char* argument, int value, std::size_t limit) {
   refuse_argument(std::string(argument) + " is " + std::to_string(value) + ", not 0 to " +
                   std::to_string(limit - 1));
 }
+
+// These run once per tensor and rank, so their messages are made elsewhere.
+void check_below(const char* argument, int value, std::size_t limit) {
+  if (static_cast<std::size_t>(value) >= limit) refuse_range(argument, value, limit);
+}
+
+/// Small enough for the widest type on the most ranks.
+constexpr std::uint64_t most_elements = most_bytes / 8 / max_ranks;
 
 /// Makes the calls for a transfer whose buffers consist of pieces of `count` elements.
 class CallMaker {
@@ -34,11 +45,10 @@ class CallMaker {
     check_below("the data type", transfer.type, dtypes.size());
     check_below("the reduction", transfer.reduction, reductions.size());
     check_below("the root or peer", transfer.peer, ranks);
-    const std::uint64_t element = size_of(dtypes.at(transfer.type));
-    if (transfer.count > most_bytes / element / ranks) {
+    if (transfer.count > most_elements) {
       refuse_argument("the count " + std::to_string(transfer.count) + " is too large");
     }
-    piece_ = transfer.count * element;
+    piece_ = transfer.count * size_of(dtypes.at(transfer.type));
   }
 
   RankCall::Buffer from(int pieces = 1, int first = 0) const {
@@ -75,7 +85,7 @@ class CallMaker {
 
  private:
   RankCall::Buffer buffer(const char* name, void* data, int pieces, int first) const {
-    if (data == nullptr) refuse_argument(std::string(name) + " is null");
+    if (data == nullptr) refuse_null(name);
     return {nullptr, static_cast<std::byte*>(data) + first * piece_, pieces * piece_};
   }
 

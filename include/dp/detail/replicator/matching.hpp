@@ -136,7 +136,8 @@ class Matching {
     for (bool changed = true; std::exchange(changed, false);) {
       for (int rank = 0; rank < ranks(); ++rank) {
         Claims waiting;
-        for (std::size_t i = 0; i < calls_[rank].size(); ++i) {
+        const auto first = std::find(marks[rank].begin(), marks[rank].end(), 0);
+        for (std::size_t i = first - marks[rank].begin(); i < calls_[rank].size(); ++i) {
           if (marks[rank][i] != 0 && !waiting.conflict(calls_[rank][i])) continue;
           changed = std::exchange(marks[rank][i], 0) != 0 || changed;
           waiting.add(calls_[rank][i]);
