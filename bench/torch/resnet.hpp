@@ -51,14 +51,14 @@ class Bottleneck : public nn::Cloneable<Bottleneck> {
   nn::Sequential shortcut_ = nullptr;
 };
 
-/// 320 tensors, 102 MB.
-inline nn::Sequential resnet50() {
+/// ResNet-50 has 320 tensors and 102 MB. A shallow one keeps the first block of each stage.
+inline nn::Sequential resnet(bool shallow) {
   nn::Sequential net;
   add_convolution(net, 3, 64, 7, 2, true);
   net->push_back(nn::MaxPool2d(nn::MaxPool2dOptions(3).stride(2).padding(1)));
   std::int64_t in = 64;
   for (const auto& [width, blocks] : {std::pair(64, 3), {128, 4}, {256, 6}, {512, 3}}) {
-    for (int block = 0; block < blocks; ++block) {
+    for (int block = 0; block < (shallow ? 1 : blocks); ++block) {
       net->push_back(std::make_shared<Bottleneck>(in, width, block == 0 && width != 64 ? 2 : 1));
       in = 4 * width;
     }

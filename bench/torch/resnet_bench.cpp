@@ -62,10 +62,11 @@ void print_routes(const Report& report) {
 
 class Trainer {
  public:
-  Trainer(std::vector<torch::Device> gpus, std::int64_t batch, std::int64_t side)
+  Trainer(std::vector<torch::Device> gpus, std::int64_t batch, std::int64_t side, bool shallow)
       : gpus_(std::move(gpus)),
         images_(torch::randn({batch, 3, side, side}, gpus_.front())),
-        labels_(torch::randint(1000, {batch}, torch::device(gpus_.front()).dtype(torch::kLong))) {
+        labels_(torch::randint(1000, {batch}, torch::device(gpus_.front()).dtype(torch::kLong))),
+        net_(resnet(shallow)) {
     net_->to(gpus_.front());
   }
 
@@ -91,13 +92,15 @@ class Trainer {
     };
     const std::vector<double> times =
         medians({step(in_turn), step([&] { return model(images_); })}, 3, 20);
-    const double theirs =
-        medians({step([&] { return nn::parallel::data_parallel(net_, images_, gpus_); })}, 1, 3)[0];
     print_time("step, the shards in turn on one device", times[0]);
     print_time("step, dp::DataParallel", times[1]);
-    print_time("step, torch::nn::parallel::data_parallel", theirs);
     print_target("dp over in turn", times[1] / times[0], "<= 1.25", times[1] <= 1.25 * times[0]);
     print_routes(model->report());
+  }
+
+  void time_data_parallel() {
+    const Action theirs = step([&] { return nn::parallel::data_parallel(net_, images_, gpus_); });
+    print_time("step, torch::nn::parallel::data_parallel", medians({theirs}, 0, 3)[0]);
   }
 
   void compare_one_device() {
@@ -147,7 +150,7 @@ class Trainer {
   std::vector<torch::Device> gpus_;
   torch::Tensor images_;
   torch::Tensor labels_;
-  nn::Sequential net_ = resnet50();
+  nn::Sequential net_;
   torch::optim::SGD optimizer_{net_->parameters(), torch::optim::SGDOptions(1e-3).momentum(0.9)};
 };
 
@@ -159,6 +162,8 @@ int main(int argc, char** argv) {
   std::int64_t batch = 128;
   std::int64_t side = 224;
   int memory_steps = 0;
+  bool shallow = false;
+  app.add_flag("--shallow", shallow, "Keep 4 of the network's 16 blocks");
   app.add_option("--batch", batch, "Images in a step")->check(CLI::Range(8, 65536));
   app.add_option("--side", side, "Pixels along an image's side")->check(CLI::Range(32, 4096));
   app.add_option("--memory", memory_steps, "Watch bytes in use over this many steps instead")
@@ -168,9 +173,9 @@ int main(int argc, char** argv) {
     const int count = dp::device_count();
     std::vector<torch::Device> gpus;
     for (int rank = 0; rank < 4; ++rank) gpus.emplace_back(torch::kCUDA, rank % count);
-    std::cout << "4 replicas on " << std::min(count, 4) << " devices, " << batch << " images of "
-              << side << " x " << side << ", float32\n\n";
-    dp::bench::Trainer trainer(gpus, batch, side);
+    std::cout << (shallow ? "ResNet-14" : "ResNet-50") << ", 4 replicas on " << std::min(count, 4)
+              << " devices, " << batch << " images of " << side << " x " << side << ", float32\n\n";
+    dp::bench::Trainer trainer(gpus, batch, side, shallow);
     if (memory_steps != 0) {
       trainer.watch_memory(memory_steps);
       return 0;
@@ -178,6 +183,7 @@ int main(int argc, char** argv) {
     trainer.compare_syncs();
     trainer.compare_steps();
     trainer.compare_one_device();
+    trainer.time_data_parallel();
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

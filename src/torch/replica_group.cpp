@@ -181,11 +181,7 @@ void ReplicaGroup::link() {
       copies[rank].push_back(replicas_[rank].handles(i).front());
     }
   }
-  for (const auto& run : buckets_of(sources, teams_.options().bucket_bytes)) {
-    TensorTable bucket;
-    for (const TensorVector& list : copies) bucket.push_back(slice(list, run));
-    link_copies(team_, slice(sources, run), bucket);
-  }
+  link_copies(team_, sources, copies, teams_.options().bucket_bytes);
   for (const Replica& replica : replicas_) {
     for (const std::size_t i : needy) {
       const torch::autograd::Edge edge = variable::gradient_edge(replica.handles(i).front());

@@ -16,7 +16,7 @@ using Edges = std::vector<torch::autograd::Edge>;
 
 /// Keeps replicas in step with their source. The first sync builds them.
 ///
-/// A replica's parameters are not leaves: their history is a lasting node per bucket, which sums
+/// A replica's parameters are not leaves: their history is one lasting node, which sums
 /// the ranks' gradients and hands them to the source. So whatever autograd can do with the source
 /// it can do through the replicas, and several forward passes share one reduction.
 class ReplicaGroup {

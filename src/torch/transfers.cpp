@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <string>
 #include <utility>
 
@@ -100,23 +101,32 @@ TensorTable broadcast_tracked(const TeamPtr& team, const TensorVector& sources) 
     }
   }
   team->broadcast(rows_of(sources, rows), rows_of(copies, rows));
-  if (tracked(sources)) link_copies(team, sources, copies);
+  if (tracked(sources)) link_copies(team, sources, copies, 0);
   return copies;
 }
 
-void link_copies(const TeamPtr& team, const TensorVector& sources, const TensorTable& copies) {
+void link_copies(const TeamPtr& team, const TensorVector& sources, const TensorTable& copies,
+                 std::uint64_t bucket_bytes) {
   const std::vector<std::size_t> rows = live_rows({sources}, true);
+  if (rows.empty()) return;
   const TensorVector needy = rows_of(sources, rows);
   const Device home = location_of(needy.front());
-  record(
-      "dp::BroadcastBackward", *team, home, needy, flattened(rows_of(copies, rows)),
-      [team, forms = std::vector<Form>(needy.begin(), needy.end()), home](TensorVector& gradients) {
-        TensorTable table;
-        for (std::size_t at = 0; at < gradients.size(); at += forms.size()) {
-          table.push_back(slice(gradients, {at, at + forms.size()}));
-        }
-        return reduce_tracked(team, table, forms, home);
-      });
+  const auto backward = [team, home, forms = std::vector<Form>(needy.begin(), needy.end()),
+                         buckets = buckets_of(needy, bucket_bytes)](TensorVector& gradients) {
+    TensorVector sums;
+    for (const auto& run : buckets) {
+      // Moved out, so that each bucket's memory is free for the next one's sums.
+      TensorTable bucket;
+      for (auto rank = gradients.begin(); rank != gradients.end(); rank += forms.size()) {
+        bucket.emplace_back(std::make_move_iterator(rank + run.first),
+                            std::make_move_iterator(rank + run.second));
+      }
+      const TensorVector some = reduce_tracked(team, bucket, slice(forms, run), home);
+      sums.insert(sums.end(), some.begin(), some.end());
+    }
+    return sums;
+  };
+  record("dp::BroadcastBackward", *team, home, needy, flattened(rows_of(copies, rows)), backward);
 }
 
 TensorVector reduce_tracked(const TeamPtr& team, const TensorTable& inputs,

@@ -14,9 +14,14 @@ namespace dp::detail::libtorch {
 /// An undefined source gives undefined copies.
 TensorTable broadcast_tracked(const TeamPtr& team, const TensorVector& sources);
 
-/// Makes the gradients of `copies` flow, summed in one call, to those `sources` that need one. The
-/// link lasts through any number of backward passes. It holds the streams that are current now.
-void link_copies(const TeamPtr& team, const TensorVector& sources, const TensorTable& copies);
+/// Makes the gradients of `copies` flow to those `sources` that need one, summed `bucket_bytes` at
+/// a time, or with 0 all at once. The link lasts through any number of backward passes, and holds
+/// the streams that are current now.
+///
+/// The first bucket waits for the last gradient. Until then autograd's other threads allocate and
+/// load kernels, which can wait for a half-launched NCCL group that in turn waits for them.
+void link_copies(const TeamPtr& team, const TensorVector& sources, const TensorTable& copies,
+                 std::uint64_t bucket_bytes);
 
 /// Undefined inputs count as zeros, but a row of nothing else gives an undefined sum.
 TensorVector reduce_tracked(const TeamPtr& team, const TensorTable& inputs,

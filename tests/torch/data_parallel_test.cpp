@@ -2,6 +2,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/nn/modules/rnn.h>
 #include <torch/serialize.h>
 
 #include <catch2/generators/catch_generators.hpp>
@@ -160,6 +161,22 @@ TEST_CASE("Several inputs and outputs, along any dimension", "[parallel]") {
                     ContainsSubstring("dp::Whole"));
 }
 
+TEST_CASE("A recurrent layer matches one device", "[parallel]") {
+  TorchRig rig;
+  if (rig.machine()) SKIP("It needs cuDNN.");
+  rig.options.dim = 1;
+  const auto make = [] { return nn::LSTM(nn::LSTMOptions(5, 6).num_layers(2)); };
+  nn::LSTM alone = seeded(make, rig.gpu(0));
+  DataParallel model(seeded(make, rig.gpu(0)), rig.gpus(), rig.options);
+  const at::Tensor x = random_on(rig.gpu(0), {3, 9, 5});
+  const auto [y, state] = model(x);
+  const auto [expected, expected_state] = alone->forward(x);
+  y.sum().backward();
+  expected.sum().backward();
+  CHECK(alike(std::get<1>(state), std::get<1>(expected_state), 1e-3));
+  CHECK(differences(*model, *alone, 1e-2) == "");
+}
+
 TEST_CASE("Replicas run in the caller's modes", "[parallel]") {
   const TorchRig rig;
   Twins twins(rig);
@@ -172,7 +189,7 @@ TEST_CASE("Replicas run in the caller's modes", "[parallel]") {
   }
   {
     const torch::NoGradGuard no_grad;
-    CHECK_FALSE(twins.model(x).requires_grad());
+    CHECK_FALSE(twins.model(Whole(x)).requires_grad());
   }
   const c10::DeviceType type = rig.gpu(0).type();
   at::autocast::set_autocast_dtype(type, at::kBFloat16);

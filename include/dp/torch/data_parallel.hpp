@@ -84,8 +84,10 @@ class DataParallelImpl : public detail::libtorch::AnyDataParallel {
   /// several threads take turns. Throws ReplicaError if a replica throws.
   template <class... Args>
   auto forward(Args&&... args) {
-    return run([](M& replica, auto&... parts) { return replica.forward(parts...); },
-               std::forward<Args>(args)...);
+    const auto call = [](M& replica, auto&... parts) {
+      return replica.forward(detail::libtorch::unmarked(parts)...);
+    };
+    return run(call, std::forward<Args>(args)...);
   }
 
   /// The same with `function(M&, args...)`, which runs on several threads at once: for another

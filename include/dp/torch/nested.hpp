@@ -21,6 +21,13 @@ struct Whole : at::Tensor {
 
 namespace detail::libtorch {
 
+/// Sequential goes by its arguments' exact types.
+inline at::Tensor& unmarked(Whole& whole) { return whole; }
+template <class T>
+T& unmarked(T& value) {
+  return value;
+}
+
 template <class T, template <class...> class Template>
 inline constexpr bool is_a = false;
 template <template <class...> class Template, class... Parts>
