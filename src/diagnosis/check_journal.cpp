@@ -27,6 +27,14 @@ bool restarted_since(const HostFacts& host, const JournalRecord& record) {
   return host.booted && *host.booted > record.began;
 }
 
+/// A container that starts again hands out the same pids, so the process must be old enough too.
+bool still_runs(const HostFacts& host, const JournalRecord& record) {
+  const auto process = host.processes.find(record.pid);
+  if (process == host.processes.end()) return false;
+  if (!host.booted) return true;
+  return process->second <= std::chrono::floor<std::chrono::seconds>(record.began - *host.booted);
+}
+
 void explain_reboot(Finding& finding, std::size_t safe_gpus) {
   finding.cause =
       "Reboots under load have two known causes. (1) Power spikes: GPUs that start "
@@ -73,14 +81,14 @@ void add_death(const Case& c, const Journal& journal, const JournalRecord& death
 }  // namespace
 
 void check_journal(const Case& c, const Journal& journal) {
-  const auto& pids = c.host.processes;
-  const auto died = [&](const JournalRecord& record) {
-    return restarted_since(c.host, record) || std::count(pids.begin(), pids.end(), record.pid) == 0;
-  };
+  const auto died = [&](const JournalRecord& record) { return !still_runs(c.host, record); };
   const auto death = std::find_if(journal.in_flight.rbegin(), journal.in_flight.rend(), died);
   const auto deaths = std::count_if(journal.in_flight.begin(), journal.in_flight.end(), died);
-  c.fact("journal", counted(journal.records.size(), "record") + ", " + std::to_string(deaths) +
-                        " left unfinished by a run that is gone");
+  const std::size_t running = journal.in_flight.size() - deaths;
+  c.fact("journal",
+         counted(journal.records.size(), "record") + ", " + std::to_string(deaths) +
+             " left unfinished by a run that is gone" +
+             (running == 0 ? "" : ", " + std::to_string(running) + " by one that still runs"));
   if (journal.damaged != 0) c.unread(counted(journal.damaged, "damaged line") + " of the journal");
   if (death != journal.in_flight.rend()) return add_death(c, journal, *death);
   if (journal.records.empty()) return;

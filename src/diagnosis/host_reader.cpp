@@ -163,10 +163,17 @@ std::string read_kernel_module(const fs::path& root) {
 void read_processes(const fs::path& root, HostFacts& host) {
   for (const std::string& name : names_in(root / "proc").value_or(std::set<std::string>())) {
     if (name.find_first_not_of("0123456789") != std::string::npos) continue;
-    host.processes.push_back(std::strtoll(name.c_str(), nullptr, 10));
-    if (host.nvswitch && file_has(root / "proc" / name / "comm", "nv-fabricmanage")) {
-      host.fabric_manager = true;
-    }
+    // "pid (name) state ...", with the start in field 22. The name may hold anything.
+    const std::string line = file_start(root / "proc" / name / "stat");
+    std::istringstream fields(line.substr(line.rfind(')') + 1));
+    char state = 'Z';
+    fields >> state;
+    if (state == 'Z') continue;  // A container without an init keeps its dead for good.
+    std::string ticks;
+    for (int field = 4; field <= 22; ++field) fields >> ticks;
+    host.processes[std::strtoll(name.c_str(), nullptr, 10)] =
+        std::chrono::seconds(std::strtoll(ticks.c_str(), nullptr, 10) / ::sysconf(_SC_CLK_TCK));
+    if (line.find("(nv-fabricmanage") != std::string::npos) host.fabric_manager = true;
   }
   std::ifstream stat(root / "proc/stat");
   for (std::string line; std::getline(stat, line);) {

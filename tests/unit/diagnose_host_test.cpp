@@ -119,7 +119,7 @@ TEST_CASE("WSL, the kernel module, the fabric manager and nccl.conf are read", "
   host.write("proc/driver/nvidia/version",
              "NVRM version: NVIDIA UNIX x86_64 Module  535.86.05  Fri");
   host.write("dev/nvidia-nvswitch0", "");
-  host.write("proc/77/comm", "nv-fabricmanage\n");
+  host.write("proc/77/stat", "77 (nv-fabricmanage) S 1\n");
   host.write("etc/nccl.conf", "# NCCL_ALGO=Tree\nNCCL_PROTO=LL128\n");
   const detail::HostFacts facts = host.facts();
   CHECK(facts.kernel_module == "535.86.05");

@@ -102,8 +102,18 @@ TEST_CASE("A journal's unfinished record is a death only if its process is gone"
   tree.write("proc/stat", "cpu 1 2\nbtime 1000\n");
   check_first_finding(diagnose_preset("k80-x1", "", options), "run-died",
                       {"a run died during gather, on GPUs 0,1", "has not restarted"});
-  tree.write("proc/" + std::to_string(getpid()) + "/comm", "train\n");
+  const auto findings_with = [&](const std::string& state, const std::string& start) {
+    tree.write(
+        "proc/" + std::to_string(getpid()) + "/stat",
+        "7 (a) Z b) " + state + " 1 1 1 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 " + start + " 9 9\n");
+    return finding_ids(diagnose_preset("k80-x1", "", options));
+  };
+  CHECK(findings_with("Z", "500") == "run-died");
+  CHECK(findings_with("S", "700000000000") == "run-died");  // A later process with its pid.
+  CHECK(findings_with("S", "500").empty());
+  options.host_root = "/";
   CHECK(finding_ids(diagnose_preset("k80-x1", "", options)).empty());
+  options.host_root = tree.root();
   tree.write("proc/stat", "btime 8000000000\n");
   check_first_finding(diagnose_preset("k80-x1", "", options), "run-died", {"went down"});
 }

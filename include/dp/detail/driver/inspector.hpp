@@ -33,7 +33,8 @@ struct HostFacts {
   bool nvswitch = false;
   bool fabric_manager = false;  ///< Its process is visible, which from a container it is not.
   std::optional<std::chrono::system_clock::time_point> booted;
-  std::vector<std::int64_t> processes;
+  /// When each live process started, after the boot.
+  std::map<std::int64_t, std::chrono::seconds> processes;
   std::map<std::string, std::string> settings;  ///< NCCL_* and DP_*.
 };
 
