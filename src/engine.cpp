@@ -128,8 +128,8 @@ void Engine::warn(std::string_view head, std::string_view rest) const noexcept {
 }
 
 CallContext Engine::context() const {
-  // From about 1 MiB a copy of its own costs less than packing and unpacking.
-  return {usable_driver(), ranks_, std::min(options_.bucket_bytes / 4, std::uint64_t{1} << 20)};
+  // From about 2 MiB a copy of its own costs less than packing and unpacking.
+  return {usable_driver(), ranks_, std::min(options_.bucket_bytes / 4, std::uint64_t{2} << 20)};
 }
 
 void Engine::reprobe() {

@@ -21,8 +21,8 @@ class FlowPlanner {
     // Two blocks for each flow, one filling and one draining, and never so few that a hiccup
     // stalls.
     const std::uint64_t blocks = std::max<std::uint64_t>(4, 2 * width);
-    const std::uint64_t ceiling = std::min(
-        {limits.bucket, 4 * limits.bucket / blocks, limits.staging / blocks, largest_chunk});
+    const std::uint64_t ceiling =
+        std::min({limits.bucket, 4 * limits.bucket / blocks, limits.staging / blocks});
     std::vector<std::vector<Stretch>> lists;
     std::uint64_t largest = 0;
     for (const Flow& flow : flows_) {
@@ -35,9 +35,9 @@ class FlowPlanner {
         const bool direct =
             direct_address(flow.source, section) && all_direct(flow.targets, section);
         if (direct && stages == 1) return unlimited;
-        const std::uint64_t limit =
-            to_grain(std::min(ceiling, pipeline_chunk(bytes_of(flow.sections), std::max(stages, 2),
-                                                      routes_.overhead())));
+        const std::uint64_t limit = to_grain(std::min(
+            std::min(ceiling, largest_on(trees.front())),
+            pipeline_chunk(bytes_of(flow.sections), std::max(stages, 2), routes_.overhead())));
         largest = std::max(largest, std::min(limit, round_up(section.bytes, grain)));
         return limit;
       }));
@@ -47,8 +47,14 @@ class FlowPlanner {
   }
 
  private:
-  /// Larger copies gain no speed.
-  static constexpr std::uint64_t largest_chunk = std::uint64_t{16} << 20;
+  /// Larger peer copies gain no speed. Hosts differ on whether copies down and up overlap best at
+  /// 1 MiB or at 16, and 2 MiB is close on all; many copies up need more, to pay for their
+  /// launches.
+  static std::uint64_t largest_on(const Tree& tree) {
+    const auto staged = static_cast<std::uint64_t>(
+        std::count_if(tree.begin(), tree.end(), [](const Hop& hop) { return hop.staged; }));
+    return (staged == 0 ? 16 : std::max<std::uint64_t>(2, staged / 2)) << 20;
+  }
 
   /// The trees that the flow's chunks take in turn.
   std::vector<Tree> trees_for(const Flow& flow) const {
