@@ -127,10 +127,12 @@ inline void check_gradients(Rig& rig, const Flat& source, Replicas<Flat>& replic
       rig.write(replicas[rank].bias_gradient_view(), biases[rank]);
     }
     replicas.reduce_gradients(reduction);
+    // NCCL scales each term of a mean before it adds it, which rounds once per replica.
+    const double roundings = reduction == Reduction::mean ? replicas.size() : 0;
     CHECK(difference(rig.read(source.weight_gradient), reduce(weights, dtype, reduction), dtype,
-                     2) == "");
+                     roundings) == "");
     CHECK(difference(rig.read(source.bias_gradient_view()), reduce(biases, dtype, reduction), dtype,
-                     2) == "");
+                     roundings) == "");
   }
 }
 
