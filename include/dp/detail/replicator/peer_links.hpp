@@ -255,7 +255,8 @@ class PeerLinks {
       recorder_.warn(operation,
                      ": the link between " + to_string(link.a) + " and " + to_string(link.b) +
                          " carries " + megabytes(link.bytes_per_second) + " MB/s, and staging " +
-                         megabytes(staged) + " MB/s; consider DP_AVOID_LINKS=" +
+                         megabytes(staged) +
+                         " MB/s. Unless other work kept those GPUs busy, consider DP_AVOID_LINKS=" +
                          std::to_string(link.a.ordinal()) + "-" + std::to_string(link.b.ordinal()));
     }
     return std::nullopt;
