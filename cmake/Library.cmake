@@ -19,23 +19,19 @@ function(dp_add_library name)
   target_include_directories(${name} PRIVATE "${PROJECT_SOURCE_DIR}/src")
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   dp_add_warnings(${name})
+  dp_merge_by_folder(${name})
 endfunction()
 
-dp_glob_at_least_one(dp_sources src/*.cpp src/sim/*.cpp)
+dp_glob(dp_sources src/*.cpp src/sim/*.cpp src/diagnosis/*.cpp)
 dp_add_library(dp STATIC ${dp_sources})
 add_library(dp::dp ALIAS dp)
 
-dp_glob(dp_diagnosis_sources src/diagnosis/*.cpp)
-dp_add_library(dp_diagnosis OBJECT ${dp_diagnosis_sources})
-dp_merge_by_folder(dp_diagnosis)
-target_sources(dp PRIVATE $<TARGET_OBJECTS:dp_diagnosis>)
-
 # Also defined beside the CUDA driver, where it is not built, so that the linter sees it.
-dp_glob_at_least_one(dp_no_cuda_sources src/no_cuda/*.cpp)
+dp_glob(dp_no_cuda_sources src/no_cuda/*.cpp)
 dp_add_library(dp_no_cuda OBJECT EXCLUDE_FROM_ALL ${dp_no_cuda_sources})
 
 if(DP_WITH_CUDA)
-  dp_glob_at_least_one(dp_cuda_sources cuda/*.cpp cuda/*.cu)
+  dp_glob(dp_cuda_sources cuda/*.cpp cuda/*.cu)
   dp_add_library(dp_cuda OBJECT ${dp_cuda_sources})
   target_include_directories(dp_cuda PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
   target_link_libraries(dp_cuda PRIVATE dp::cudart dp::loaded_headers)

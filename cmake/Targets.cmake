@@ -5,15 +5,6 @@ macro(dp_glob out)
   file(GLOB ${out} CONFIGURE_DEPENDS ${ARGN})
 endmacro()
 
-# The same for a target that others link, which must exist even while its folder is empty.
-macro(dp_glob_at_least_one out)
-  dp_glob(${out} ${ARGN})
-  if(NOT ${out})
-    set(${out} "${PROJECT_BINARY_DIR}/empty.cpp")
-    file(CONFIGURE OUTPUT "${${out}}" CONTENT "")
-  endif()
-endmacro()
-
 function(dp_add_warnings target)
   set(cxx -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
   # The host code that nvcc generates does not pass the stricter set.

@@ -1,7 +1,7 @@
 dp_require_json()
 
 # Weights from safetensors files or made up, shared with the tests and the benchmarks.
-dp_glob_at_least_one(common_sources common/*.cpp)
+dp_glob(common_sources common/*.cpp)
 add_library(dp_common STATIC ${common_sources})
 target_include_directories(dp_common PUBLIC .)
 target_compile_definitions(dp_common PUBLIC DP_BENCH_MODELS="${PROJECT_SOURCE_DIR}/bench/models")

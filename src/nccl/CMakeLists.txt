@@ -2,7 +2,6 @@
 
 dp_glob(logic_sources *.cpp)
 dp_add_library(dp_nccl_logic OBJECT EXCLUDE_FROM_ALL ${logic_sources})
-dp_merge_by_folder(dp_nccl_logic)
 # Lets the path that every call takes be inlined.
 target_compile_options(dp_nccl_logic PRIVATE -fno-semantic-interposition)
 
