@@ -2,8 +2,8 @@ set(DP_TEST_ONLY "" CACHE STRING "Compile only the test files that mention this 
 
 dp_require_catch2()
 
-dp_glob_at_least_one(support_sources support/*.cpp)
-dp_glob_at_least_one(case_sources unit/*.cpp sim/*.cpp suite/*.cpp faults/*.cpp nccl/*.cpp)
+dp_glob(support_sources support/*.cpp)
+dp_glob(case_sources unit/*.cpp sim/*.cpp suite/*.cpp faults/*.cpp nccl/*.cpp)
 if(DP_WITH_CUDA)
   dp_glob(gpu_support_sources support/gpu/*.cpp support/gpu/*.cu)
   dp_glob(gpu_case_sources gpu/*.cpp gpu/*.cu)
@@ -79,4 +79,5 @@ if(DP_WITH_CUDA)
   add_subdirectory(nccl)
 endif()
 add_subdirectory(command)
+add_subdirectory(docs)
 add_subdirectory(package)
