@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "dp/error.hpp"
 #include "dp/detail/values/version_text.hpp"
+#include "dp/error.hpp"
 
 namespace dp::detail {
 namespace {
