@@ -112,4 +112,5 @@ int main() {
     std::cerr << error.what() << '\n';
     return 1;
   }
+  return 0;
 }

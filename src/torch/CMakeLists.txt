@@ -35,3 +35,21 @@ if(DP_BUILD_BENCHMARKS AND DP_WITH_CUDA)
   dp_add_torch_program(dp_torch_bench "${PROJECT_SOURCE_DIR}/bench/torch/resnet_bench.cpp")
   target_link_libraries(dp_torch_bench PRIVATE CLI11::CLI11)
 endif()
+
+# For `./dev lint torch`, and never built: all of the above in one unit, because clang-tidy takes
+# most of a minute over LibTorch's headers.
+if(TARGET dp_torch_tests AND TARGET dp_torch_bench)
+  dp_glob(programs "${PROJECT_SOURCE_DIR}/tests/torch/consumer/*.cpp"
+          "${PROJECT_SOURCE_DIR}/bench/torch/*.cpp" "${PROJECT_SOURCE_DIR}/examples/torch/*.cpp")
+  dp_glob(parts *.cpp "${PROJECT_SOURCE_DIR}/tests/torch/*.cpp")
+  set(text "")
+  foreach(source IN LISTS parts programs)
+    string(MD5 id "${source}")
+    string(APPEND text "#define main main_${id}\n#include \"${source}\"\n#undef main\n")
+  endforeach()
+  file(CONFIGURE OUTPUT all_of_torch.cpp CONTENT "@text@" @ONLY)
+  add_library(dp_torch_lint OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_BINARY_DIR}/all_of_torch.cpp")
+  dp_require_catch2()
+  target_link_libraries(dp_torch_lint PRIVATE dp::torch Catch2::Catch2 CLI11::CLI11)
+  dp_add_warnings(dp_torch_lint)
+endif()

@@ -60,8 +60,13 @@ class Parallel {
     return input.tensor.defined() && !input.whole && input.tensor.dim() != 0;
   }
 
-  /// Whether the source can do all the work itself, so that no replica is needed.
-  bool alone() { return devices().size() == 1 && group_.home() == devices().front(); }
+  /// Whether the source can do all the work itself, so that no replica is needed. One tensor
+  /// tells: if the others lie elsewhere, LibTorch says so.
+  bool alone() const {
+    if (devices().size() != 1) return false;
+    const at::Tensor* tensor = first_tensor(source());
+    return tensor == nullptr || location_of(*tensor) == devices().front();
+  }
 
   /// The rows of each replica that has work. Without a batch, all have.
   std::vector<std::int64_t> split_of(const std::vector<Input>& inputs) const {

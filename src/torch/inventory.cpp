@@ -98,6 +98,19 @@ std::string outline(const Inventory::Entry& entry) {
 
 }  // namespace
 
+const at::Tensor* first_tensor(Module& root) {
+  for (const auto* registry : {&Registry::parameters(root), &Registry::buffers(root)}) {
+    for (const auto& item : *registry) {
+      if (item->defined()) return &item.value();
+    }
+  }
+  for (const auto& child : Registry::children(root)) {
+    const at::Tensor* found = child.value() ? first_tensor(*child.value()) : nullptr;
+    if (found != nullptr) return found;
+  }
+  return nullptr;
+}
+
 Inventory::Inventory(const std::shared_ptr<Module>& root) {
   add(root, "module");
   std::stable_partition(places_.begin(), places_.end(),

@@ -49,4 +49,7 @@ class Inventory {
   std::vector<Place> places_;
 };
 
+/// The tree's first registered tensor that is defined; null if it has none.
+const at::Tensor* first_tensor(Module& root);
+
 }  // namespace dp::detail::libtorch

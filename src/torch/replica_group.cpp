@@ -41,11 +41,8 @@ ReplicaGroup::ReplicaGroup(const char* call, std::shared_ptr<Module> source, Dev
   check_options(call, teams_.options());
 }
 
-Report ReplicaGroup::report() { return (team_ ? team_ : team_with(home()))->replicator().report(); }
-
-Device ReplicaGroup::home() {
-  inspect_source();
-  return snapshot_->home();
+Report ReplicaGroup::report() {
+  return (team_ ? team_ : teams_.get(devices_))->replicator().report();
 }
 
 void ReplicaGroup::inspect_source() {

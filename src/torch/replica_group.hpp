@@ -35,8 +35,6 @@ class ReplicaGroup {
   /// Those that were current at the last sync.
   const StreamList& streams() const { return streams_; }
 
-  /// Where the source lies now.
-  Device home();
   void sync();
   /// Has the next sync build new replicas.
   void discard() { stale_ = Stale::modules; }

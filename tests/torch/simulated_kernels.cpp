@@ -148,8 +148,8 @@ void register_simulated_kernels() {
   library("_", c10::DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
   torch::Library& m = library("aten", c10::DispatchKey::AutocastPrivateUse1);
-  KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
-  KERNEL_PRIVATEUSEONE(addmm, lower_precision_fp)
+  KERNEL1(c10::DeviceType::PrivateUse1, linear, lower_precision_fp)
+  KERNEL1(c10::DeviceType::PrivateUse1, addmm, lower_precision_fp)
 }
 
 }  // namespace dp::test

@@ -11,4 +11,5 @@ int main() {
   } catch (const dp::NoDevice& error) {
     std::cout << "The adapter links, and cannot run here: " << error.what() << '\n';
   }
+  return 0;
 }
