@@ -25,6 +25,8 @@ endfunction()
 dp_glob(dp_sources src/*.cpp src/sim/*.cpp src/diagnosis/*.cpp)
 dp_add_library(dp STATIC ${dp_sources})
 add_library(dp::dp ALIAS dp)
+# It takes as long as the rest together, so it gets a core of its own.
+set_source_files_properties(src/engine.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Also defined beside the CUDA driver, where it is not built, so that the linter sees it.
 dp_glob(dp_no_cuda_sources src/no_cuda/*.cpp)
