@@ -89,6 +89,7 @@ Json sweep_json(const Sweep& sweep, const Report& report) {
   body["warmups"] = sweep.warmups;
   body["iterations"] = sweep.iterations;
   body["verified"] = sweep.checked && !sweep.failed;
+  if (sweep.failed) body["error"] = "a transport failed; see unavailable";
   body["results"] = Json::array();
   body["unavailable"] = Json::object();
   for (const SweepColumn& column : sweep.columns) {

@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <cstdlib>
 #include <iostream>
 
 #include "command/command.hpp"
@@ -183,10 +184,12 @@ void add_commands(CLI::App& app, Arguments& a) {
 
 int dispatch(const std::string& name, const Arguments& a) {
   if (name == "doctor") return run_doctor(a.common, a.doctor);
+  if (name == "probe") return run_probe_command(a.common, a.probe);
+  // The others start NCCL in this process. Its log goes to stdout, and would spoil JSON and DOT.
+  ::setenv("NCCL_DEBUG_FILE", "/dev/stderr", 0);
   if (name == "topo") return run_topo(a.common, a.topo);
   if (name == "bench") return run_bench(a.common, a.bench);
-  if (name == "stress") return run_stress(a.common, a.stress);
-  return run_probe_command(a.common, a.probe);
+  return run_stress(a.common, a.stress);
 }
 
 int run_and_report(const std::string& name, const Arguments& a) {

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 #include <set>
@@ -9,6 +10,14 @@
 
 namespace dp::command {
 namespace {
+
+volatile std::sig_atomic_t stress_interrupted = 0;
+
+/// A second signal ends the process as usual.
+void interrupt_stress(int signal) {
+  stress_interrupted = 1;
+  std::signal(signal, SIG_DFL);
+}
 
 std::string shell_word(const std::string& text) {
   constexpr const char* plain =
@@ -49,10 +58,9 @@ int run_stress(const Common& common, const StressArguments& arguments) {
   ramp.journal = std::filesystem::absolute(arguments.journal);
   std::string afterwards = "dp doctor --journal " + shell_word(ramp.journal);
   if (common.simulate) afterwards += " --simulate " + shell_word(*common.simulate);
-  if (!warn_of_stress(target, ramp, afterwards, !arguments.yes)) {
-    std::cerr << "Not started.\n";
-    return exit_usage;
-  }
+  if (!warn_of_stress(target, ramp, afterwards, !arguments.yes)) throw UsageError("not started");
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, interrupt_stress);
+  ramp.interrupted = [] { return stress_interrupted != 0; };
 
   Json body;
   body["journal"] = ramp.journal;
@@ -86,6 +94,10 @@ int run_stress(const Common& common, const StressArguments& arguments) {
     run_ramp(ramp, options);
   } catch (const Error& error) {
     if (stages.empty()) throw;
+    if (stress_interrupted != 0) {
+      if (!common.json) std::cout << "stopped\n";
+      throw UsageError("interrupted");
+    }
     right = false;
     body["error"] = without_call(error.what());
     if (!common.json) std::cout << "FAILED\n" << wrapped("", without_call(error.what()));
@@ -97,7 +109,7 @@ int run_stress(const Common& common, const StressArguments& arguments) {
     target.print_json("stress", body);
   } else {
     for (const std::string& warning : warnings) std::cout << wrapped("fallback: ", warning);
-    std::cout << (right ? "The machine stayed up, and the bytes were right.\n"
+    std::cout << (right ? "The machine stayed up, and each stage ended with the right bytes.\n"
                         : "Next: " + afterwards + "\n");
   }
   return right ? 0 : exit_unusable;

@@ -56,7 +56,11 @@ void add_death(const Case& c, const Journal& journal, const JournalRecord& death
   bool outlived = false;
   for (const JournalRecord& record : journal.records) {
     if (record.operation != ramp_operation || record.outcome != JournalOutcome::succeeded) continue;
-    if (record.id < death.id && record.pid == death.pid) passed = &record;
+    // The pid may be an earlier run's, as in a container, and that may have got further.
+    if (record.id < death.id && record.pid == death.pid &&
+        record.devices.size() < death.devices.size()) {
+      passed = &record;
+    }
     if (record.id > death.id && record.devices.size() >= death.devices.size()) outlived = true;
   }
   const bool restarted = restarted_since(c.host, death);
@@ -78,9 +82,22 @@ void add_death(const Case& c, const Journal& journal, const JournalRecord& death
       finding.cause;
 }
 
+/// A rehearsal says nothing about the real machine, for better or worse.
+Journal without_rehearsals(Journal journal) {
+  const auto rehearsed = [](const JournalRecord& record) {
+    return record.operation == ramp_operation &&
+           record.route.find(ramp_simulated) != std::string::npos;
+  };
+  for (auto* records : {&journal.records, &journal.in_flight}) {
+    records->erase(std::remove_if(records->begin(), records->end(), rehearsed), records->end());
+  }
+  return journal;
+}
+
 }  // namespace
 
-void check_journal(const Case& c, const Journal& journal) {
+void check_journal(const Case& c, const Journal& whole) {
+  const Journal journal = c.result.simulated ? whole : without_rehearsals(whole);
   const auto died = [&](const JournalRecord& record) { return !still_runs(c.host, record); };
   const auto death = std::find_if(journal.in_flight.rbegin(), journal.in_flight.rend(), died);
   const auto deaths = std::count_if(journal.in_flight.begin(), journal.in_flight.end(), died);

@@ -13,10 +13,11 @@ constexpr const char* ramp_call = "dp::stress";
 constexpr Duration burst_time = std::chrono::milliseconds(50);
 constexpr Duration longest_rest = std::chrono::milliseconds(70);
 
-void run_stage(RampStage& stage, Duration time, std::uint64_t bytes, const Options& options) {
+/// False if it was interrupted.
+bool run_stage(RampStage& stage, Duration time, const Ramp& ramp, const Options& options) {
   Driver& driver = *options.backend.driver();
   Workbench bench(stage.devices, options);
-  const Exercise transfer = bench.prepare(Collective::all_reduce, bytes);
+  const Exercise transfer = bench.prepare(Collective::all_reduce, ramp.bytes);
   std::vector<OwnedStream> streams;
   std::vector<Queue> queues;
   for (const Device device : stage.devices) {
@@ -35,7 +36,11 @@ void run_stage(RampStage& stage, Duration time, std::uint64_t bytes, const Optio
   drain();
 
   const Duration start = driver.now();
-  do {
+  for (bool last = false; !last;) {
+    if (ramp.interrupted()) return false;
+    // Reading every result back would stretch the rests, so only the last burst's is checked.
+    last = stage.time + 2 * (burst_time + longest_rest) > time;
+    if (last) transfer.poison();
     ignite(burst_time);
     transfer.run();
     drain();
@@ -45,9 +50,10 @@ void run_stage(RampStage& stage, Duration time, std::uint64_t bytes, const Optio
     while (driver.now() < until) driver.pause(since, until);
     ++stage.bursts;
     stage.time = driver.now() - start;
-  } while (stage.time + burst_time + longest_rest <= time);
+  }
   stage.wrong_bytes = transfer.wrong_bytes();
   stage.route = bench.report().last_route;
+  return true;
 }
 
 }  // namespace
@@ -57,7 +63,7 @@ void run_ramp(const Ramp& ramp, Options options) {
   options.journal.clear();
   options.max_busy_gpus = 0;
   Driver& driver = *options.backend.driver();
-  const std::string kind = driver.environment().simulated ? ", simulated" : "";
+  const std::string kind = driver.environment().simulated ? ramp_simulated : "";
   JournalWriter journal(ramp.journal);
   const auto stages = static_cast<int>(ramp.devices.size());
   for (int count = 1; count <= stages; ++count) {
@@ -67,13 +73,19 @@ void run_ramp(const Ramp& ramp, Options options) {
         journal.begin(ramp_operation, stage.devices, ramp.bytes,
                       "stage " + std::to_string(count) + " of " + std::to_string(stages) + kind);
     ramp.begun(stage);
+    bool finished = false;
     try {
-      run_stage(stage, ramp.time / stages, ramp.bytes, options);
+      finished = run_stage(stage, ramp.time / stages, ramp, options);
     } catch (const Error&) {
       if (!driver.ledger().wrecked()) journal.end(id, false);
       throw;
     }
-    journal.end(id, stage.wrong_bytes == 0);
+    journal.end(id, finished && stage.wrong_bytes == 0);
+    if (!finished) {
+      // A journal that ends in a failed stage would read as a fault of the machine.
+      journal.end(journal.begin("interruption", stage.devices, 0, "by a signal" + kind), true);
+      throw Error(std::string(ramp_call) + ": interrupted");
+    }
     ramp.ended(stage);
   }
 }

@@ -11,12 +11,14 @@ namespace dp::detail::diagnosis {
 
 /// A stage's operation in the journal. Its route says which stage it is.
 inline constexpr const char* ramp_operation = "stress";
+/// Ends the route of a stage on a simulated machine.
+inline constexpr const char* ramp_simulated = ", simulated";
 
 struct RampStage {
   DeviceList devices;
   int bursts = 0;
   Duration time{};
-  std::uint64_t wrong_bytes = 0;
+  std::uint64_t wrong_bytes = 0;  ///< In the last burst.
   std::string route;
 };
 
@@ -27,6 +29,8 @@ struct Ramp {
   std::string journal;
   std::function<void(const RampStage&)> begun;
   std::function<void(const RampStage&)> ended;
+  /// Asked between bursts. True ends the ramp with an Error, and leaves nothing in flight.
+  std::function<bool()> interrupted = [] { return false; };
 };
 
 /// Loads one GPU, then two, and so on. In each burst all of them go from idle to full load at the

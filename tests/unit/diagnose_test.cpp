@@ -1,5 +1,6 @@
 #include <catch2/catch_test_macros.hpp>
 
+#include "diagnosis/checks.hpp"
 #include "diagnosis/ramp.hpp"
 #include "diagnosis/workbench.hpp"
 #include "diagnosis_support.hpp"
@@ -74,6 +75,38 @@ TEST_CASE("A power cut is found in the journal, with both known causes", "[diagn
                        "Power spikes", "firmware", "CPU turbo", "DP_MAX_BUSY_GPUS=2"});
   CHECK(diagnosis.findings.front().guess);
   CHECK(finding_ids(diagnosis) == "run-died power");
+}
+
+TEST_CASE("Only real stages on fewer GPUs speak for a real machine that died", "[diagnose]") {
+  const TemporaryTree tree;
+  const std::string path = tree.root() / "journal";
+  detail::JournalWriter writer(path);
+  const DeviceList four{0, 1, 2, 3};
+  writer.end(writer.begin("stress", four, 8, "stage 4 of 4"), true);
+  writer.begin("gather", four, 8, "p2p");
+  writer.end(writer.begin("stress", four, 8, "stage 4 of 4, simulated"), true);
+  writer.begin("stress", four, 8, "stage 4 of 4, simulated");
+
+  Diagnosis diagnosis;
+  detail::diagnosis::check_journal({{}, {}, {}, diagnosis}, read_journal(path));
+  check_first_finding(diagnosis, "run-died", {"during gather", "DP_MAX_BUSY_GPUS=2"});
+  CHECK(diagnosis.findings.front().severity == Finding::Severity::warning);
+}
+
+TEST_CASE("An interrupted ramp leaves nothing that looks like a crash", "[diagnose]") {
+  const TemporaryTree tree;
+  const sim::Machine machine("gtx1080ti-x2");
+  Options options;
+  options.backend = machine.backend();
+  const auto ignore = [](const detail::diagnosis::RampStage&) {};
+  DiagnoseOptions asked;
+  asked.journal = tree.root() / "journal";
+  const detail::diagnosis::Ramp ramp{
+      machine.devices(),  std::chrono::seconds(1), 4096, asked.journal, ignore, ignore,
+      [] { return true; }};
+  CHECK_THROWS_AS(run_ramp(ramp, options), Error);
+  CHECK(read_journal(asked.journal).in_flight.empty());
+  CHECK(diagnose_preset("k80-x1", "", asked).health == Health::healthy);
 }
 
 TEST_CASE("A power cut can be set for an operation, and the journal ends there", "[diagnose]") {
