@@ -119,7 +119,10 @@ Engine::Engine(DeviceList ranks, Options options)
   });
 }
 
-Engine::~Engine() = default;
+Engine::~Engine() {
+  if (!state_->ledger.inherited()) return;
+  [[maybe_unused]] const State* const leaked = state_.release();
+}
 
 Report Engine::report() const { return state_->recorder.snapshot(); }
 

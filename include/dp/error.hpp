@@ -94,11 +94,19 @@ class Timeout : public Error {
   using Error::Error;
 };
 
-/// No allowed transport could deliver. All work has drained and the Replicator stays usable; the
-/// inputs are intact, but for what an in-place reduction had committed, which what() gives.
+/// No allowed transport could deliver. All work has drained and the Replicator stays usable.
 class TransferError : public Error {
  public:
-  using Error::Error;
+  explicit TransferError(const std::string& message, std::vector<Device> devices = {}, int code = 0,
+                         std::uint64_t committed_bytes = 0)
+      : Error(message, std::move(devices), code), committed_bytes_(committed_bytes) {}
+
+  /// How many bytes of an in-place reduction's result have replaced its inputs. Unless this is 0,
+  /// the inputs must be computed again before the call is repeated.
+  std::uint64_t committed_bytes() const noexcept { return committed_bytes_; }
+
+ private:
+  std::uint64_t committed_bytes_;
 };
 
 /// A sticky CUDA error, a lost GPU, or work that hangs and cannot be cancelled. Every later call

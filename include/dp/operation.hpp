@@ -29,6 +29,7 @@ class Work {
   /// Waits. An error that nobody has seen goes to the log sink.
   ~Work() {
     if (seen_ || !result_.valid()) return;
+    if (task_->engine->options().backend.driver()->ledger().inherited()) return;
     try {
       result_.get();
     } catch (const std::exception& error) {

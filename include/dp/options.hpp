@@ -42,7 +42,7 @@ struct Options {
   Duration caller_timeout = std::chrono::minutes(10);
   /// How long a transfer may stand still, plus 10 ms per MiB in flight. DP_TRANSFER_TIMEOUT=10s
   Duration transfer_timeout = std::chrono::seconds(10);
-  /// How long NCCL may take to start, and again to abort. DP_NCCL_TIMEOUT=30s
+  /// How long NCCL may take to start, to connect, and to abort. DP_NCCL_TIMEOUT=30s
   Duration nccl_timeout = std::chrono::seconds(30);
 
   /// The most bytes that are packed or reduced as one piece, 256 B to 1 GiB. Scratch memory on

@@ -65,6 +65,9 @@ class Replicas {
     set_->reduce_gradients(reduction, streams);
   }
 
+  /// Replicator::reprobe, for the gradients' routes too.
+  void reprobe() { set_->reprobe(); }
+
   /// Rank i is replica i. A source on a GPU outside the list is one more rank, the last.
   Replicator& replicator() noexcept { return set_->replicator(); }
   Report report() const { return set_->replicator().report(); }

@@ -133,6 +133,8 @@ class Replicator {
     gather(parts, whole, dim, streams);
     return whole;
   }
+  /// It would read as scatter's dimension. Write dp::Device(1), or give the dimension too.
+  void gather(const TensorList& parts, int destination) = delete;
   Operation prepare_gather(const TensorList& parts, const TensorView& output, int dim = 0) {
     return {engine_, detail::gather_request(context(), parts, output, dim)};
   }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <gsl/span>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -145,6 +146,16 @@ class ListOf : public std::vector<T> {
   template <class U, class = std::enable_if_t<std::is_convertible_v<const U&, T>>>
   // NOLINTNEXTLINE(google-explicit-constructor)
   ListOf(const std::vector<U>& items) : std::vector<T>(items.begin(), items.end()) {}
+
+  /// Keeps a temporary alive, so that `TensorList parts = r.scatter(batch)` does not dangle.
+  template <class U, class = std::enable_if_t<std::is_convertible_v<const U&, T>>>
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  ListOf(std::vector<U>&& items)
+      : std::vector<T>(items.begin(), items.end()),
+        owner_(std::make_shared<std::vector<U>>(std::move(items))) {}
+
+ private:
+  std::shared_ptr<void> owner_;
 };
 
 }  // namespace detail

@@ -64,6 +64,18 @@ TEST_CASE("an in-place reduction resumes twice in one call", "[faults]") {
   CHECK(scene.run(long_reduction()) == "nccl+p2p+staged");
 }
 
+TEST_CASE("a lack of memory after a commit does not invite a second call", "[faults]") {
+  Scene scene("gtx1080ti-x2");
+  const std::vector<Buffer> tensors = scene.rig.buffers(DType::int32, {200000});
+  const Operation sum = scene.replicator().prepare_all_reduce(tensors);
+  // The prepared run allocates nothing, so the fallback is the first to ask for memory.
+  scene.machine.inject(fault_after("nccl-op", 4));
+  scene.machine.inject("oom");
+  const auto error = thrown_by<TransferError>([&] { sum.run(); });
+  CHECK(error.code() == 2);
+  CHECK(error.committed_bytes() > 0);
+}
+
 TEST_CASE("an in-place reduction that cannot finish says how much it replaced", "[faults]") {
   const bool hangs = GENERATE(false, true);
   Scene scene("gtx1080ti-x2");
@@ -78,8 +90,7 @@ TEST_CASE("an in-place reduction that cannot finish says how much it replaced", 
   if (hangs) {
     committed = thrown_by<Unrecoverable>(call).committed_bytes();
   } else {
-    const std::string message = thrown_by<TransferError>(call).what();
-    committed = std::stoull(message.substr(message.find("Up to ") + 6));
+    committed = thrown_by<TransferError>(call).committed_bytes();
   }
   REQUIRE(committed > 0);
   REQUIRE(committed < sum.size());

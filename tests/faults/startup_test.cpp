@@ -157,7 +157,8 @@ TEST_CASE("nine rows over four GPUs leave no replica without input", "[faults]")
   Shape found;
   for (const Tensor& part : parts) found.push_back(part.shape()[0]);
   CHECK(found == sizes);
-  CHECK(difference(scene.rig.read(scene.replicator().gather(parts, 0)), batch.written()) == "");
+  CHECK(difference(scene.rig.read(scene.replicator().gather(parts, Device(0))), batch.written()) ==
+        "");
 }
 
 }  // namespace dp::test

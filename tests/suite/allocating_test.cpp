@@ -48,6 +48,17 @@ TEST_CASE("an allocating broadcast keeps values and memory order, and closes gap
   });
 }
 
+TEST_CASE("a list of views keeps a temporary result alive", "[suite]") {
+  const auto storage = std::make_shared<float>();
+  const auto result = [&] { return std::vector{Tensor({storage.get(), 0, {1}}, storage)}; };
+  {
+    const TensorList list = result();
+    const TensorLists lists = std::vector{result(), result()};
+    CHECK(storage.use_count() == 4);
+  }
+  CHECK(storage.use_count() == 1);
+}
+
 TEST_CASE("an allocating broadcast of a list gives each rank one allocation", "[suite]") {
   for_each_rig([](Rig& rig) {
     for (const Device from : {rig.device(-1), Device::host()}) {

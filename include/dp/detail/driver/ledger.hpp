@@ -1,11 +1,14 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
+#include <shared_mutex>
 #include <utility>
 #include <vector>
 
@@ -38,8 +41,16 @@ class Ledger {
   /// group and another group, or a free, can wait for each other for ever. Lock in device order.
   std::recursive_mutex& gate(Device device) {
     const std::lock_guard lock(mutex_);
+    process_ = getpid();
     return gates_[device];
   }
+  /// The same for pinned memory, which concerns every GPU: shared while an NCCL group is being
+  /// issued, and exclusive for an allocation or a free. Take no other lock while holding it.
+  std::shared_mutex& host_gate() { return host_gate_; }
+
+  /// Whether this is a forked child of the process that took the locks. Its threads did not come
+  /// along, so destructors must wait for nothing.
+  bool inherited() const noexcept { return process_ != 0 && process_ != getpid(); }
 
   /// Marks CUDA as beyond use. The first cause stands.
   void wreck(const Unrecoverable& cause) {
@@ -59,6 +70,8 @@ class Ledger {
   mutable std::mutex mutex_;
   std::set<Pair> open_;
   std::map<Device, std::recursive_mutex> gates_;
+  std::shared_mutex host_gate_;
+  std::atomic<pid_t> process_{0};
   std::optional<Unrecoverable> cause_;
   std::atomic<bool> wrecked_{false};
 };

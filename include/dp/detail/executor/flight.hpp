@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <shared_mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -69,8 +70,10 @@ class Flight {
   /// Returns once the group is on its streams; before that, later work could overtake it.
   void launch(const std::vector<NcclOperation>& group) {
     Communicators& communicators = nccl_.communicators();
+    const std::shared_lock issuing(driver_.ledger().host_gate());
     Status status = communicators.launch(group);
-    const Duration limit = allowance();
+    // NCCL connects when it first uses an algorithm or a peer, which can take as long as its init.
+    const Duration limit = std::max(allowance(), nccl_.limit());
     if (status.ok() || status.pending()) {
       status = poll_for(driver_, limit, [&] { return communicators.poll(); });
     }

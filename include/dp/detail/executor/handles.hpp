@@ -47,6 +47,16 @@ inline OwnedEvent make_event(Driver& driver, Device device, std::string_view cal
   return {event, {&driver, device}};
 }
 
+template <class Call>
+Status behind_gate(Driver& driver, Device device, Call call) {
+  if (device.is_host()) {
+    const std::lock_guard lock(driver.ledger().host_gate());
+    return call();
+  }
+  const std::lock_guard lock(driver.ledger().gate(device));
+  return call();
+}
+
 /// Device or host memory.
 class Memory {
  public:
@@ -56,10 +66,9 @@ class Memory {
   static Memory try_allocate(Driver& driver, Device device, std::uint64_t bytes,
                              std::string_view call) {
     driver.ledger().throw_if_wrecked();
-    std::unique_lock<std::recursive_mutex> lock;
-    if (!device.is_host()) lock = std::unique_lock(driver.ledger().gate(device));
     void* address = nullptr;
-    const Status status = driver.allocate(device, bytes, address);
+    const Status status =
+        behind_gate(driver, device, [&] { return driver.allocate(device, bytes, address); });
     // Pinning fails with other codes too, where a container or a ulimit forbids it.
     if (status.is_cuda(cuda_code::out_of_memory)) return {};
     if (device.is_host() && !status.ok() && !status.fatal()) return {};
@@ -85,11 +94,11 @@ class Memory {
 
     void operator()(void* address) const noexcept {
       if (driver == nullptr) return ::operator delete(address);
-      if (driver->ledger().wrecked()) return;
-      std::unique_lock<std::recursive_mutex> lock;
-      if (!device.is_host()) lock = std::unique_lock(driver->ledger().gate(device));
+      if (driver->ledger().wrecked() || driver->ledger().inherited()) return;
       // A free that takes longer is waiting for the caller's own work, and can finish behind it.
-      static_cast<void>(driver->release(device, address, std::chrono::seconds(1)));
+      static_cast<void>(behind_gate(*driver, device, [&] {
+        return driver->release(device, address, std::chrono::seconds(1));
+      }));
     }
   };
 

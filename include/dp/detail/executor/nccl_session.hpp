@@ -24,6 +24,7 @@ class NcclSession {
     return poll_for(driver_, limit_, [this] { return communicators_->poll(); });
   }
 
+  Duration limit() const { return limit_; }
   bool running() const { return communicators_ != nullptr; }
   Communicators& communicators() { return *communicators_; }
 

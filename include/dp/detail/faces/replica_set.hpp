@@ -80,6 +80,12 @@ class ReplicaSet {
   Replicator& replicator() noexcept { return replicator_; }
   Report gradient_report() const { return (reducer_ ? *reducer_ : replicator_).report(); }
 
+  void reprobe() {
+    replicator_.reprobe();
+    if (reducer_) reducer_->reprobe();
+    if (courier_) courier_->reprobe();
+  }
+
   void sync(const Streams& streams) {
     const char* const call = "dp::Replicas::sync";
     const Streams all = rank_streams(call, streams);

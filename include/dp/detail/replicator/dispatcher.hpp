@@ -64,14 +64,16 @@ class Dispatcher {
               failure->devices, failure->code);
         }
       }
-    } catch (const OutOfMemory& error) {
-      throw OutOfMemory(error.what() + committed_text(progress), error.devices(), error.code());
-    } catch (const TransferError& error) {
-      throw TransferError(error.what() + committed_text(progress), error.devices(), error.code());
     } catch (const Unrecoverable& error) {
       throw Unrecoverable(
           error.what() + std::string(" The call's targets are unsafe.") + committed_text(progress),
           error.devices(), error.code(), request.written, progress.payload);
+    } catch (const Error& error) {
+      if (progress.payload == 0) throw;
+      // Never OutOfMemory: whoever frees some and calls again would reduce those bytes twice.
+      throw TransferError(
+          error.what() + committed_text(progress) + " Compute them again before any new call.",
+          error.devices(), error.code(), progress.payload);
     }
   }
 
@@ -139,7 +141,7 @@ class Dispatcher {
     if (!outcome.torn) return std::move(outcome.failure);
     if (failure.kind != Failure::Kind::local) network_.step_down(failure, task.request);
     throw TransferError(std::string(task.request.call) + ": " + failure.what +
-                            ", while results were replacing the inputs. Compute the inputs again.",
+                            ", while results were replacing the inputs.",
                         failure.devices, failure.code);
   }
 

@@ -83,8 +83,15 @@ class Network {
       }
     } catch (const Unrecoverable&) {
       throw;
-    } catch (const Error&) {
+    } catch (const Error& error) {
       links_.suspend("its proof was cut short");
+      recorder_.fell_back(
+          {Fallback::Cause::peer_unproved,
+           request.name,
+           {},
+           error.code(),
+           std::string("the other links could not be proved again, and are out of use: ") +
+               error.what()});
     }
     refresh();
   }

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <future>
-#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -23,25 +21,20 @@ class Turns {
 
   /// Every job has been waited for by now.
   ~Turns() {
-    if (!state_->worker.joinable()) return;
-    if (getpid() != state_->process) {
-      // A forked child has no worker, and would wait for it for ever.
-      [[maybe_unused]] const State* const leaked = state_.release();
-      return;
-    }
+    if (!state_.worker.joinable()) return;
     {
-      const std::lock_guard lock(state_->mutex);
-      state_->closing = true;
+      const std::lock_guard lock(state_.mutex);
+      state_.closing = true;
     }
-    state_->posted.notify_one();
-    state_->worker.join();
+    state_.posted.notify_one();
+    state_.worker.join();
   }
 
   /// Runs `job` on this thread.
   template <class Job>
   auto run(Job job) {
-    std::unique_lock lock(state_->mutex);
-    const Turn turn(*state_, lock, state_->next++);
+    std::unique_lock lock(state_.mutex);
+    const Turn turn(state_, lock, state_.next++);
     return job();
   }
 
@@ -50,14 +43,11 @@ class Turns {
   std::future<void> post(Job job) {
     std::packaged_task<void()> task(std::move(job));
     std::future<void> result = task.get_future();
-    const std::lock_guard lock(state_->mutex);
-    if (!state_->worker.joinable()) {
-      state_->process = getpid();
-      state_->worker = std::thread(work, std::ref(*state_));
-    }
-    state_->jobs.emplace_back(state_->next, std::move(task));
-    ++state_->next;
-    state_->posted.notify_one();
+    const std::lock_guard lock(state_.mutex);
+    if (!state_.worker.joinable()) state_.worker = std::thread(work, std::ref(state_));
+    state_.jobs.emplace_back(state_.next, std::move(task));
+    ++state_.next;
+    state_.posted.notify_one();
     return result;
   }
 
@@ -71,7 +61,6 @@ class Turns {
     std::deque<std::pair<std::uint64_t, std::packaged_task<void()>>> jobs;
     bool closing = false;
     std::thread worker;
-    pid_t process = 0;
   };
 
   class Turn {
@@ -105,7 +94,7 @@ class Turns {
     }
   }
 
-  std::unique_ptr<State> state_ = std::make_unique<State>();
+  State state_;
 };
 
 }  // namespace dp::detail
