@@ -9,6 +9,8 @@ if(DP_GIT_URL)
 else()
   find_package(dp 0.1 REQUIRED COMPONENTS torch)
 endif()
+# Needless here, but most consumers have the line already.
+find_package(Torch REQUIRED)
 
 add_executable(consumer main.cpp)
 target_link_libraries(consumer PRIVATE dp::torch)
