@@ -32,7 +32,10 @@ inline void add_copies(Request& request, const Checker& checker, std::vector<Col
     columns.erase(local);
   }
   if (columns.size() == 1) return;
-  Wire wire = lay_out(columns, checker.large(), false);
+  // Arenas need no unpacking, so with them packing pays up to a larger size.
+  const bool arenas = std::all_of(columns.begin() + 1, columns.end(),
+                                  [](const Column& column) { return column.arena; });
+  Wire wire = lay_out(columns, checker.large() * (arenas ? 4 : 1), false);
   if (wire.sections.empty()) return;
   request.flows.push_back({std::move(wire.sections),
                            std::move(wire.endpoints.front()),
