@@ -27,6 +27,11 @@ torch::autograd::Edge target_of(const at::Tensor& tensor) {
   return tensor.requires_grad() ? variable::gradient_edge(tensor) : torch::autograd::Edge();
 }
 
+/// The first replica may lie in the source's memory, where a parameter changes without a sync.
+bool shares_version(const Snapshot::Value& value) {
+  return !value.buffer && !value.tensor.is_inference();
+}
+
 }  // namespace
 
 ReplicaGroup::ReplicaGroup(const char* call, std::shared_ptr<Module> source, DeviceList devices,
@@ -144,6 +149,13 @@ void ReplicaGroup::bind() {
     targets[rank] = replica.arena().spans;
   }
   if (building) replicas_ = std::move(built);
+  for (std::size_t i = 0; i < snapshot_->values().size(); ++i) {
+    const Snapshot::Value& value = snapshot_->values()[i];
+    if (!shares_version(value)) continue;
+    for (const at::Tensor& handle : replicas_.front().handles(i)) {
+      variable::set_version_counter(handle, variable::version_counter(value.tensor));
+    }
+  }
   if (!sources.empty()) {
     broadcast_ = ArenaAccess::prepare_broadcast(team_->replicator(), sources, targets, arenas);
   }
@@ -214,8 +226,8 @@ void ReplicaGroup::follow_versions() {
     const std::int64_t version = values[i].tensor._version();
     const std::int64_t before = std::exchange(versions_[i], version);
     if (before == version || before < 0) continue;
-    for (const Replica& replica : replicas_) {
-      for (const at::Tensor& handle : replica.handles(i)) variable::bump_version(handle);
+    for (std::size_t rank = shares_version(values[i]) ? 1 : 0; rank < replicas_.size(); ++rank) {
+      for (const at::Tensor& handle : replicas_[rank].handles(i)) variable::bump_version(handle);
     }
   }
 }

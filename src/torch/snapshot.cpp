@@ -7,9 +7,10 @@ namespace dp::detail::libtorch {
 namespace {
 
 /// A member with a history is one that forward() computes, as weight normalisation does. Each
-/// replica computes its own.
+/// replica computes its own. A mere view is more likely a tie, and counts so that it is refused.
 bool holds_value(const Inventory::Place& place) {
-  return place.slot->defined() && (place.kind != Inventory::Kind::member || place.slot->is_leaf());
+  return place.slot->defined() &&
+         (place.kind != Inventory::Kind::member || place.slot->is_leaf() || place.slot->is_view());
 }
 
 bool unmoved(const Snapshot::Value& value) {
@@ -34,6 +35,11 @@ Snapshot::Snapshot(const Inventory& inventory, Device otherwise, const char* cal
     value_at_.emplace_back(found->second);
     if (!is_new) continue;
 
+    if (place.kind == Inventory::Kind::member && !tensor.is_leaf()) {
+      throw InvalidArgument(call, place.name,
+                            "is a view of another parameter, a tie that replicas cannot keep; "
+                            "take the view in forward() instead");
+    }
     check_dense(tensor, call, place.name);
     if (tensor.is_conj() || tensor.is_neg()) {
       throw InvalidArgument(call, place.name, "is a lazy conjugate or negation; resolve it first");

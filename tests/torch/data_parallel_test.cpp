@@ -215,7 +215,6 @@ TEST_CASE("A backward pass after the weights changed fails, as on one device", "
   const at::Tensor x = random_on(rig.gpu(0), {8, 5});
   const at::Tensor stale = twins.model(x).sum();
   twins.model->parameters()[2].detach().add_(1);
-  twins.model(x);
   CHECK_THROWS_WITH(stale.backward(), ContainsSubstring("modified by an inplace operation"));
 }
 

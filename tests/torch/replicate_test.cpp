@@ -108,6 +108,9 @@ TEST_CASE("A sync notices what was replaced or moved", "[replicate]") {
   CHECK_THROWS_WITH(replicas.sync(), ContainsSubstring("put the module on one device"));
   net->shift.set_data(shift);
   check_follows(rig.gpu(1));
+
+  net->first->weight = net->first->weight.t();
+  CHECK_THROWS_WITH(replicas.sync(), ContainsSubstring("is a view of another parameter"));
 }
 
 TEST_CASE("A sync builds new replicas for a new layer", "[replicate]") {
