@@ -52,6 +52,9 @@ class Ledger {
   /// along, so destructors must wait for nothing.
   bool inherited() const noexcept { return process_ != 0 && process_ != getpid(); }
 
+  /// Whether the latest free outlasted its patience.
+  std::atomic<bool>& frees_stall() { return frees_stall_; }
+
   /// Marks CUDA as beyond use. The first cause stands.
   void wreck(const Unrecoverable& cause) {
     const std::lock_guard lock(mutex_);
@@ -74,6 +77,7 @@ class Ledger {
   std::atomic<pid_t> process_{0};
   std::optional<Unrecoverable> cause_;
   std::atomic<bool> wrecked_{false};
+  std::atomic<bool> frees_stall_{false};
 };
 
 }  // namespace dp::detail

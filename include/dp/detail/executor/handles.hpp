@@ -96,9 +96,12 @@ class Memory {
       if (driver == nullptr) return ::operator delete(address);
       if (driver->ledger().wrecked() || driver->ledger().inherited()) return;
       // A free that takes longer is waiting for the caller's own work, and can finish behind it.
-      static_cast<void>(behind_gate(*driver, device, [&] {
-        return driver->release(device, address, std::chrono::seconds(1));
-      }));
+      // So will the next ones, and a teardown has dozens.
+      std::atomic<bool>& stalled = driver->ledger().frees_stall();
+      const std::chrono::milliseconds patience(stalled ? 10 : 1000);
+      stalled = behind_gate(*driver, device, [&] {
+                  return driver->release(device, address, patience);
+                }).pending();
     }
   };
 
