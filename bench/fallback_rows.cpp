@@ -17,7 +17,8 @@ Options options_for(const Mishap& mishap) {
   options.transports.assign(std::find(all_transports.begin(), all_transports.end(), mishap.first),
                             all_transports.end());
   options.transfer_timeout = std::chrono::seconds(1);
-  if (mishap.fault == "nccl-init-hang") options.nccl_timeout = std::chrono::seconds(1);
+  // Long enough for a healthy init, which the first construction of a process is slowest at.
+  options.nccl_timeout = std::chrono::seconds(2);
   options.log = nullptr;
   return options;
 }
@@ -91,8 +92,9 @@ Result mishap_in_construction(Rig& rig, const Mishap& mishap, HealthyTimes& heal
   const double time = construct(options_for(mishap));
   const Report report = replicator->report();
   stage.broadcast_by(*replicator, mishap.next);
-  return mishap_result("one construction that falls back, ms, beside a healthy one; timeouts 1 s",
-                       mishap, report, time, healthy[mishap.first]);
+  return mishap_result(
+      "one construction that falls back, ms, beside a healthy one; NCCL's timeout 2 s", mishap,
+      report, time, healthy[mishap.first]);
 }
 
 Result mishap_in_call(Rig& rig, const Mishap& mishap) {
