@@ -48,7 +48,7 @@ TEST_CASE("an allocating broadcast keeps values and memory order, and closes gap
   });
 }
 
-TEST_CASE("a list of views keeps a temporary result alive", "[suite]") {
+TEST_CASE("a list of views keeps a temporary result alive", "[unit]") {
   const auto storage = std::make_shared<float>();
   const auto result = [&] { return std::vector{Tensor({storage.get(), 0, {1}}, storage)}; };
   {
