@@ -13,11 +13,8 @@ namespace {
 
 volatile std::sig_atomic_t stress_interrupted = 0;
 
-/// A second signal ends the process as usual.
-void interrupt_stress(int signal) {
-  stress_interrupted = 1;
-  std::signal(signal, SIG_DFL);
-}
+/// Stays installed, since timeout(1) and some shells send their signal twice.
+void interrupt_stress(int /*signal*/) { stress_interrupted = 1; }
 
 std::string shell_word(const std::string& text) {
   constexpr const char* plain =
