@@ -48,12 +48,12 @@ class FlowPlanner {
 
  private:
   /// Larger peer copies gain no speed. Hosts differ on whether copies down and up overlap best at
-  /// 1 MiB or at 16, and 3 MiB is close on all; many copies up need more, to pay for their
+  /// 1 MiB or at 16, and 2 MiB is close on all; many copies up need more, to pay for their
   /// launches.
   static std::uint64_t largest_on(const Tree& tree) {
     const auto staged = static_cast<std::uint64_t>(
         std::count_if(tree.begin(), tree.end(), [](const Hop& hop) { return hop.staged; }));
-    return (staged == 0 ? 16 : std::max<std::uint64_t>(3, staged / 2)) << 20;
+    return (staged == 0 ? 16 : std::max<std::uint64_t>(2, staged / 2)) << 20;
   }
 
   /// The trees that the flow's chunks take in turn.
