@@ -18,9 +18,11 @@ function(dp_add_warnings target)
 endfunction()
 
 # For code whose time goes into the library: full optimisation would only make it slow to build.
+set(DP_LIGHT_OPTIMISATION -Og CACHE STRING "The optimisation flag for tests and examples")
+mark_as_advanced(DP_LIGHT_OPTIMISATION)
 function(dp_optimise_lightly target)
   target_compile_options(${target} PRIVATE
-    "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<CONFIG:Debug>>>:-Og>")
+    "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<CONFIG:Debug>>>:${DP_LIGHT_OPTIMISATION}>")
 endfunction()
 
 # Every unit pays to parse dp's headers. Merging the .cpp files of each folder pays once per folder.

@@ -41,7 +41,11 @@ dp::sim::Hold hold;
 dp::Replicator make_replicator() {
   dp::Options options;
   options.caller_timeout = std::chrono::milliseconds(200);
-  if (machine) options.backend = machine->backend();
+  if (machine) {
+    options.backend = machine->backend();
+    // NCCL's abort waits behind the held stream, in real time.
+    options.nccl_timeout = std::chrono::seconds(1);
+  }
   dp::DeviceList devices = dp::all_devices(options.backend);
   if (devices.size() == 1) devices.push_back(0);
   return dp::Replicator(devices, options);
