@@ -3,20 +3,18 @@
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"
      "${PROJECT_SOURCE_DIR}/include/*.hpp")
 list(FILTER headers EXCLUDE REGEX "^dp/torch")  # These need LibTorch.
+option(DP_TEST_INTERNAL_HEADERS "Compile each header of dp/detail alone too" ON)
+if(NOT DP_TEST_INTERNAL_HEADERS)
+  list(FILTER headers EXCLUDE REGEX "^dp/detail/")
+endif()
 foreach(header IN LISTS headers)
   set(unit "${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp")
   file(CONFIGURE OUTPUT "${unit}" CONTENT "#include <${header}>\n")
   list(APPEND units "${unit}")
-  # The internal ones share the standard library precompiled, which is most of their time.
-  if(NOT header MATCHES "^dp/detail/")
-    set_source_files_properties("${unit}" PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
-  endif()
 endforeach()
 add_library(dp_headers_alone OBJECT EXCLUDE_FROM_ALL ${units})
 target_link_libraries(dp_headers_alone PRIVATE dp_headers)
 target_compile_options(dp_headers_alone PRIVATE -O0 -g0)
-target_precompile_headers(dp_headers_alone PRIVATE
-  <algorithm> <chrono> <complex> <functional> <future> <map> <mutex> <random> <set> <vector>)
 set_target_properties(dp_headers_alone PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 dp_add_warnings(dp_headers_alone)
 add_test(NAME headers COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}"

@@ -79,7 +79,7 @@ std::vector<Case> real_cases(Breadth breadth) {
 }
 
 std::vector<Case> simulated_machines(Breadth breadth) {
-  const bool few = breadth == Breadth::few;
+  const bool few = breadth == Breadth::few || (breadth == Breadth::every && is_quick());
   std::vector<Case> machines;
   const std::vector<std::string> small{"k80-x4", "rtx2080ti-x4", "gtx1080ti-x3"};
   for (const std::string& name : few ? small : sim::preset_names()) {
