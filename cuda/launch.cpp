@@ -32,19 +32,18 @@ TiledArguments tiled_arguments(const void* table, const TiledLaunch& launch, voi
 
 ReduceArguments reduce_arguments(const ReduceLaunch& launch) {
   static_assert(std::extent_v<decltype(ReduceArguments::inputs)> == max_reduce_inputs);
-  const bool widens = launch.dtype == DType::float16 || launch.dtype == DType::bfloat16;
   ReduceArguments arguments{};
   for (int i = 0; i < launch.input_count; ++i) {
     arguments.inputs[i] = launch.inputs[i];
-    if (widens && launch.wide_inputs[i]) arguments.wide_inputs |= 1U << i;
+    if (widens(launch.dtype) && launch.wide_inputs[i]) arguments.wide_inputs |= 1U << i;
   }
   arguments.output = launch.output;
   arguments.elements = launch.elements;
   arguments.input_count = launch.input_count;
-  arguments.wide_output = widens && launch.wide_output ? 1 : 0;
+  arguments.wide_output = widens(launch.dtype) && launch.wide_output ? 1 : 0;
   arguments.divisor = launch.divisor;
   arguments.reduction = static_cast<std::uint32_t>(launch.reduction);
-  const std::size_t stored = arguments.wide_output != 0 ? sizeof(float) : size_of(launch.dtype);
+  const std::size_t stored = stored_size(launch.dtype, launch.wide_output);
   arguments.lead =
       static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(launch.output) % 16 / stored);
   return arguments;

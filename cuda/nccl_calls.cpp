@@ -5,48 +5,37 @@
 namespace dp::detail::gpu {
 namespace {
 
-ncclDataType_t nccl_type(DType dtype) {
-  switch (dtype) {
-    case DType::int8:
-      return ncclInt8;
-    case DType::uint8:
-      return ncclUint8;
-    case DType::int32:
-      return ncclInt32;
-    case DType::uint32:
-      return ncclUint32;
-    case DType::int64:
-      return ncclInt64;
-    case DType::uint64:
-      return ncclUint64;
-    case DType::float16:
-      return ncclFloat16;
-    case DType::bfloat16:
-      return ncclBfloat16;
-    case DType::float32:
-      return ncclFloat32;
-    case DType::float64:
-      return ncclFloat64;
-    default:
-      return ncclNumTypes;
-  }
+/// A value that is not listed gets a number that NCCL refuses.
+template <class Number, class T, std::size_t Count>
+constexpr Number number_in(const std::array<T, Count>& list, T value) {
+  std::size_t i = 0;
+  while (i < Count && list[i] != value) ++i;
+  return static_cast<Number>(i);
 }
 
-ncclRedOp_t nccl_reduction(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::mean:
-      return ncclAvg;
-    case Reduction::product:
-      return ncclProd;
-    case Reduction::min:
-      return ncclMin;
-    case Reduction::max:
-      return ncclMax;
-    case Reduction::sum:
-      break;
-  }
-  return ncclSum;
+constexpr ncclDataType_t nccl_type(DType dtype) {
+  return number_in<ncclDataType_t>(nccl_dtypes, dtype);
 }
+
+constexpr ncclRedOp_t nccl_reduction(Reduction reduction) {
+  return number_in<ncclRedOp_t>(nccl_reductions, reduction);
+}
+
+static_assert(nccl_type(DType::int8) == ncclInt8 && nccl_type(DType::uint8) == ncclUint8 &&
+              nccl_type(DType::int32) == ncclInt32 && nccl_type(DType::uint32) == ncclUint32 &&
+              nccl_type(DType::int64) == ncclInt64 && nccl_type(DType::uint64) == ncclUint64 &&
+              nccl_type(DType::float16) == ncclFloat16 &&
+              nccl_type(DType::bfloat16) == ncclBfloat16 &&
+              nccl_type(DType::float32) == ncclFloat32 && nccl_type(DType::float64) == ncclFloat64);
+#if NCCL_VERSION_CODE >= 22400
+static_assert(nccl_type(DType::float8_e4m3) == ncclFloat8e4m3 &&
+              nccl_type(DType::float8_e5m2) == ncclFloat8e5m2);
+#endif
+static_assert(nccl_reduction(Reduction::sum) == ncclSum &&
+              nccl_reduction(Reduction::mean) == ncclAvg &&
+              nccl_reduction(Reduction::product) == ncclProd &&
+              nccl_reduction(Reduction::min) == ncclMin &&
+              nccl_reduction(Reduction::max) == ncclMax);
 
 }  // namespace
 

@@ -8,6 +8,7 @@
 
 #include "contexts.hpp"
 #include "cuda_driver.hpp"
+#include "dp/detail/values/version_text.hpp"
 #include "process.hpp"
 #include "symbols.hpp"
 
@@ -33,12 +34,6 @@ bool p2p_is_disabled() {
          (level != nullptr && strcasecmp(level, "LOC") == 0);
 }
 
-std::string version_text(int version) {
-  const int scale = version < 10000 ? 1000 : 10000;  // The encoding changed with 2.9.
-  return std::to_string(version / scale) + "." + std::to_string(version % scale / 100) + "." +
-         std::to_string(version % 100);
-}
-
 /// Fills `api` as far as it can, and returns the problem if there is one.
 std::string bind_nccl(void* library, Nccl& api) {
   decltype(&ncclGetVersion) get_version = nullptr;
@@ -48,7 +43,7 @@ std::string bind_nccl(void* library, Nccl& api) {
   }
   api.path = file_of(reinterpret_cast<const void*>(get_version));
   if (api.version < first_nonblocking) {
-    return api.path + " is NCCL " + version_text(api.version) +
+    return api.path + " is NCCL " + nccl_version_text(api.version) +
            ", and before 2.14 a call that hangs cannot be aborted";
   }
   const bool complete = find_symbol(library, "ncclGetUniqueId", api.get_unique_id) &&

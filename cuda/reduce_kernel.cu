@@ -1,4 +1,5 @@
 #include "arithmetic.cuh"
+#include "dp/detail/values/float8.hpp"
 #include "kernels.hpp"
 
 namespace dp::detail::gpu {
@@ -132,7 +133,7 @@ __global__ void __launch_bounds__(block_threads) reduce_elements(const ReduceArg
   using Value = Folded<T>;
   const Share<T> share(arguments);
   const auto reduction = static_cast<Reduction>(arguments.reduction);
-  if (sizeof(T) == 1) {
+  if (sizeof(Value) == 1) {
     // Unpacked bytes take so many registers that too few threads run to cover the latency.
 #pragma unroll
     for (unsigned input = 1; input < input_slots; ++input) {
@@ -185,6 +186,10 @@ const void* reduce_kernel(DType dtype) noexcept {
       return kernel_for<std::int64_t>();
     case DType::uint64:
       return kernel_for<std::uint64_t>();
+    case DType::float8_e4m3:
+      return kernel_for<Float8E4M3>();
+    case DType::float8_e5m2:
+      return kernel_for<Float8E5M2>();
     case DType::float16:
       return kernel_for<Float16>();
     case DType::bfloat16:

@@ -8,7 +8,7 @@
 namespace dp {
 
 /// Integer sums and products wrap, and an integer mean is that sum divided towards zero, as in
-/// NCCL. Min and max pass over a NaN unless every rank has one.
+/// NCCL. Min and max pass over a NaN unless every rank has one. The 8-bit floats saturate.
 enum class Reduction : std::uint8_t { sum, mean, product, min, max };
 
 constexpr std::string_view to_string(Reduction reduction) {
@@ -36,6 +36,8 @@ constexpr bool is_reducible(DType dtype) {
     case DType::uint32:
     case DType::int64:
     case DType::uint64:
+    case DType::float8_e4m3:
+    case DType::float8_e5m2:
     case DType::float16:
     case DType::bfloat16:
     case DType::float32:

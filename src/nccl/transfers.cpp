@@ -1,21 +1,13 @@
 #include "nccl/transfers.hpp"
 
-#include <array>
 #include <string>
 
 #include "dp/detail/driver/status.hpp"
 #include "dp/detail/replicator/arguments.hpp"
+#include "dp/detail/values/nccl_call.hpp"
 
 namespace dp::detail::nccl {
 namespace {
-
-// In the order of ncclDataType_t and of ncclRedOp_t.
-constexpr std::array<DType, 12> dtypes{DType::int8,     DType::uint8,       DType::int32,
-                                       DType::uint32,   DType::int64,       DType::uint64,
-                                       DType::float16,  DType::float32,     DType::float64,
-                                       DType::bfloat16, DType::float8_e4m3, DType::float8_e5m2};
-constexpr std::array<Reduction, 5> reductions{Reduction::sum, Reduction::product, Reduction::max,
-                                              Reduction::min, Reduction::mean};
 
 [[noreturn]] void refuse_argument(const std::string& problem) {
   throw Refusal(nccl_code::invalid_argument, problem);
@@ -42,13 +34,13 @@ constexpr std::uint64_t most_elements = most_bytes / 8 / max_ranks;
 class CallMaker {
  public:
   CallMaker(const Transfer& transfer, int ranks) : transfer_(transfer) {
-    check_below("the data type", transfer.type, dtypes.size());
-    check_below("the reduction", transfer.reduction, reductions.size());
+    check_below("the data type", transfer.type, nccl_dtypes.size());
+    check_below("the reduction", transfer.reduction, nccl_reductions.size());
     check_below("the root or peer", transfer.peer, ranks);
     if (transfer.count > most_elements) {
       refuse_argument("the count " + std::to_string(transfer.count) + " is too large");
     }
-    piece_ = transfer.count * size_of(dtypes.at(transfer.type));
+    piece_ = transfer.count * size_of(nccl_dtypes.at(transfer.type));
   }
 
   RankCall::Buffer from(int pieces = 1, int first = 0) const {
@@ -65,11 +57,8 @@ class CallMaker {
     made.input = input;
     made.output = output;
     if (!made.reduces()) return made;
-    made.reduction = reductions.at(transfer_.reduction);
-    made.dtype = dtypes.at(transfer_.type);
-    if (!is_reducible(made.dtype)) {
-      refuse_argument("dp copies " + std::string(to_string(made.dtype)) + " but cannot reduce it");
-    }
+    made.reduction = nccl_reductions.at(transfer_.reduction);
+    made.dtype = nccl_dtypes.at(transfer_.type);
     return made;
   }
   RankCall send(int peer, int piece) const {

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "dp/detail/values/float8.hpp"
+
 namespace dp::detail::simulation {
 namespace {
 
@@ -99,16 +101,30 @@ void fold_plain(const Fold& fold) {
       [&](std::uint64_t i, T value) { store_element(fold.output, i, value); });
 }
 
-void fold_halves(const Fold& fold) {
+template <class Stored, class Widen, class Narrow>
+void fold_widened(const Fold& fold, Widen widen, Narrow narrow) {
   const auto load = [&](const Operand& input, std::uint64_t i) {
     if (input.wide) return load_element<float>(input.data, i);
-    return widen_half(load_element<std::uint16_t>(input.data, i), fold.dtype);
+    return widen(load_element<Stored>(input.data, i));
   };
   const auto store = [&](std::uint64_t i, float value) {
     if (fold.wide_output) return store_element(fold.output, i, value);
-    store_element(fold.output, i, narrow_to_half(value, fold.dtype));
+    store_element(fold.output, i, narrow(value));
   };
   fold_with<float>(fold, load, store);
+}
+
+void fold_halves(const Fold& fold) {
+  fold_widened<std::uint16_t>(
+      fold, [&](std::uint16_t bits) { return widen_half(bits, fold.dtype); },
+      [&](float value) { return narrow_to_half(value, fold.dtype); });
+}
+
+template <class T>
+void fold_float8(const Fold& fold) {
+  fold_widened<T>(
+      fold, [](T stored) { return static_cast<float>(stored); },
+      [](float value) { return T(value); });
 }
 
 }  // namespace
@@ -127,6 +143,10 @@ void fold_on_host(const Fold& fold) {
       return fold_plain<std::int64_t>(fold);
     case DType::uint64:
       return fold_plain<std::uint64_t>(fold);
+    case DType::float8_e4m3:
+      return fold_float8<Float8E4M3>(fold);
+    case DType::float8_e5m2:
+      return fold_float8<Float8E5M2>(fold);
     case DType::float32:
       return fold_plain<float>(fold);
     case DType::float64:

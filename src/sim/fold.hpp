@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <gsl/span>
 
+#include "dp/detail/values/folding.hpp"
 #include "dp/reduction.hpp"
 
 namespace dp::detail::simulation {
@@ -22,12 +23,6 @@ struct Fold {
   void* output = nullptr;
   bool wide_output = false;
 };
-
-/// The bytes of one element in a buffer.
-constexpr std::uint64_t stored_size(DType dtype, bool wide) {
-  const bool half = dtype == DType::float16 || dtype == DType::bfloat16;
-  return wide && half ? sizeof(float) : size_of(dtype);
-}
 
 /// The dtype is a reducible one.
 void fold_on_host(const Fold& fold);

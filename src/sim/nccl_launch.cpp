@@ -12,6 +12,11 @@ Status SimCommunicators::gather_lanes(gsl::span<const NcclOperation> operations,
         !is_reducible(each.call.dtype)) {
       return misuse(nccl_code::invalid_argument, nccl_group_call, "no such rank, peer or dtype");
     }
+    const sim::Description& machine = world_.description;
+    const int capability = machine.topology.gpus[gpus_[each.rank]].compute_capability;
+    if (is_float8(each.call.dtype) && !nccl_reduces_float8(machine.nccl.version, capability)) {
+      return misuse(nccl_code::invalid_argument, nccl_group_call, "no 8-bit floats on this GPU");
+    }
     Lane* lane = world_.handles.lane(gpus_[each.rank], each.stream);
     if (lane == nullptr || lane->gpu != gpus_[each.rank] || lane->capturing) {
       return misuse(nccl_code::cuda_error, nccl_group_call,

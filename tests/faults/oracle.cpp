@@ -58,7 +58,7 @@ bool Oracle::excuses_unrecoverable(Demand demand) const {
   if (proofs_met_hangs_) return true;
   // Later, NCCL's hang can be aborted, and then the host must take over.
   return options_.transports.front() != Transport::nccl || !may_use(Transport::staged) ||
-         !nccl_is_sound(Demand::star, true);
+         !nccl_is_sound(Demand::star, true) || !nccl_is_sound(demand, true);
 }
 
 bool Oracle::excuses(const Fallback& fallback) const {
@@ -165,6 +165,10 @@ bool Oracle::nccl_is_sound(Demand demand, bool despite_hangs) const {
   const sim::Nccl& nccl = scenario_.machine.nccl;
   const auto ranks = static_cast<int>(scenario_.ranks.size());
   if (!may_use(Transport::nccl) || nccl.version < 21400) return false;
+  for (const int gpu : gpus_) {
+    const int capability = scenario_.machine.topology.gpus[gpu].compute_capability;
+    if (demand == Demand::float8 && (nccl.version < 22400 || capability < 90)) return false;
+  }
   if (static_cast<int>(gpus_.size()) < ranks && !nccl.shares_gpus) return false;
   if (options_.max_busy_gpus > 0 && options_.max_busy_gpus < ranks) return false;
   if (any({FaultKind::nccl_missing, FaultKind::nccl_init, FaultKind::nccl_init_hang,

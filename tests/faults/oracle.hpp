@@ -16,6 +16,7 @@ enum class Demand : std::uint8_t {
   nothing,     ///< No byte passes between ranks.
   collective,  ///< NCCL needs only its ring.
   star,        ///< One rank exchanges bytes with each other one.
+  float8,      ///< A reduction that NCCL offers only on recent GPUs.
 };
 
 /// Which errors and fallbacks a scenario's faults excuse, worked out without asking dp.

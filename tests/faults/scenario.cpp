@@ -36,10 +36,14 @@ sim::Description draw_topology(Dice& dice, int most_gpus) {
 void draw_habits(Dice& dice, sim::Description& machine) {
   machine.schedule = dice.percent(80) ? sim::Schedule::random : sim::Schedule::timed;
   machine.nvml = dice.percent(90);
-  machine.nccl = {dice.percent(3) ? 21200 : 22809, dice.percent(50), dice.percent(12)};
+  machine.nccl = {dice.percent(6) ? dice.pick({21200, 22304}) : 22809, dice.percent(50),
+                  dice.percent(12)};
   machine.quirks = {dice.pick({101, 217}), dice.percent(50), dice.percent(50), dice.percent(50),
                     dice.percent(50)};
   if (dice.percent(10)) machine.pinned_limit = dice.pick({0, 4 << 10, 64 << 10, 128 << 10});
+  if (dice.percent(50)) {
+    for (Gpu& gpu : machine.topology.gpus) gpu.compute_capability = dice.percent(95) ? 90 : 89;
+  }
 }
 
 DeviceList draw_ranks(Dice& dice, int gpus) {

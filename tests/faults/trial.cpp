@@ -175,6 +175,7 @@ Demand Trial::demand() const {
     return std::count(form.shape.begin(), form.shape.end(), 0) != 0;
   });
   if (empty || rig_.size() == 1) return Demand::nothing;
+  if (reduces(call_.op) && has_float8(call_.forms)) return Demand::float8;
   if (call_.op != Op::scatter && call_.op != Op::gather) return Demand::collective;
   return call_.root == Spec::host ? Demand::nothing : Demand::star;
 }

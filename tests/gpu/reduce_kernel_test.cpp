@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "bench_top.hpp"
+#include "support/reference.hpp"
 
 namespace dp::gpu_test {
 namespace {
@@ -178,6 +179,32 @@ TEST_CASE("The reduce kernel folds 16-bit floats in float32 and rounds to even",
     CHECK((special[0] & 0x7fff) > infinity);
     CHECK((special[1] & 0x7fff) > infinity);
     CHECK(special[2] == infinity);
+  }
+}
+
+TEST_CASE("The reduce kernel converts every 8-bit float, and every tie between two", "[gpu]") {
+  BenchTop top;
+  std::vector<std::uint8_t> every(256);
+  std::iota(every.begin(), every.end(), std::uint8_t{0});
+  std::vector<float> floats(std::size_t{1} << 16);
+  for (std::uint32_t high = 0; high < floats.size(); ++high) {
+    const std::uint32_t word = high << 16;
+    std::memcpy(&floats[high], &word, sizeof word);
+  }
+  for (const DType dtype : {DType::float8_e4m3, DType::float8_e5m2}) {
+    for (const std::size_t offset : {0, 3}) {
+      CAPTURE(to_string(dtype), offset);
+      ReduceLaunch widen;
+      widen.dtype = dtype;
+      ReduceLaunch narrow = widen;
+      add_reduce_input(top, widen, every, offset);
+      const Bytes wide = test::encode(DType::float32, test::decode(dtype, after_guard(every, 0)));
+      CHECK(test::difference(after_guard(reduce_output<float>(top, widen, offset), 0), wide,
+                             DType::float32, 0) == "");
+      add_reduce_input(top, narrow, floats, offset);
+      CHECK(test::difference(after_guard(reduce_output<std::uint8_t>(top, narrow, offset), 0),
+                             test::encode(dtype, {floats.begin(), floats.end()})) == "");
+    }
   }
 }
 

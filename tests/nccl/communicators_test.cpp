@@ -115,7 +115,6 @@ TEST_CASE("a refused call fails its group and leaves the communicator usable", "
       {{Call::broadcast, nullptr, a[0], 4, nccl_int32}, "the send buffer is null"},
       {{Call::all_gather, a[0], a[0], SIZE_MAX / 4, nccl_int32}, "too large"},
       {{Call::all_reduce, a[0], a[0], 4, nccl_int32, 5}, "the reduction is 5"},
-      {{Call::all_reduce, a[0], a[0], 4, 10}, "float8_e4m3"},
   };
   for (const auto& mistake : mistakes) {
     CHECK(world.for_all(2, [&](int i) {

@@ -12,12 +12,12 @@ Traffic star_traffic(const Rig& rig, Device device, const TensorList& parts) {
   if (device.is_host()) return {0, whole, 0};
   const auto root = std::find(rig.devices().begin(), rig.devices().end(), device);
   const std::uint64_t own = parts[root - rig.devices().begin()].bytes();
-  return {whole - own, 0, own, true};
+  return {whole - own, 0, own, Need::star};
 }
 
 /// The host, and a rank too where the transports can scatter from one.
 std::vector<Device> star_roots(Rig& rig) {
-  const Routes routes(rig, rig.which().transports, true, rig.replicator().report().links);
+  const Routes routes(rig, rig.which().transports, Need::star, rig.replicator().report());
   if (!routes.joined) return {Device::host()};
   return {Device::host(), rig.device(-1)};
 }

@@ -261,7 +261,7 @@ TEST_CASE("a bad dimension, split or reduction is refused by name", "[suite]") {
     CHECK(refusal([&] { a.r.reduce_scatter(a.wholes, short_parts); }) == "outputs");
 
     CHECK(refusal([&] { a.r.all_reduce(a.wholes, static_cast<Reduction>(99)); }) == "reduction");
-    for (const DType dtype : {DType::boolean, DType::int16, DType::float8_e4m3, DType::complex32}) {
+    for (const DType dtype : {DType::boolean, DType::int16, DType::uint16, DType::complex32}) {
       TensorList list;
       for (const Buffer& buffer : a.wholes) list.push_back(retyped(buffer, dtype));
       CHECK(refusal([&] { a.r.all_reduce(list); }, to_string(dtype)) == "tensors[0]");

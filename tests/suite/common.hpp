@@ -15,6 +15,10 @@ namespace dp::test {
 
 inline constexpr auto bucket = static_cast<std::int64_t>(Rig::bucket_bytes);
 
+inline constexpr std::array<Op, 3> reducing_ops{Op::reduce, Op::all_reduce, Op::reduce_scatter};
+inline constexpr std::array<Reduction, 5> all_reductions{
+    Reduction::sum, Reduction::mean, Reduction::product, Reduction::min, Reduction::max};
+
 /// A model in miniature: small tensors that share buckets, a scalar, an empty one, and one that is
 /// larger than a bucket.
 inline std::vector<Form> mixed_model() {

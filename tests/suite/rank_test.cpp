@@ -122,7 +122,7 @@ TEST_CASE("ranks reduce from their own threads", "[suite][threads]") {
 
 TEST_CASE("an all-to-all is one operation within the memory bounds", "[suite][threads]") {
   for_each_rig([](Rig& rig) {
-    if (!Routes(rig, rig.which().transports, true, rig.replicator().report().links).joined) return;
+    if (!Routes(rig, rig.which().transports, Need::star, rig.replicator().report()).joined) return;
     const int ranks = rig.size();
     std::vector<std::vector<Buffer>> inputs(ranks);
     std::vector<std::vector<Buffer>> outputs(ranks);
@@ -148,7 +148,7 @@ TEST_CASE("an all-to-all is one operation within the memory bounds", "[suite][th
       }
     }
     // Relays carry a byte more than once.
-    meter.expect({{crossing, crossing * ranks}, 0, local, true});
+    meter.expect({{crossing, crossing * ranks}, 0, local, Need::star});
     CHECK(rig.replicator().report().scratch_bytes <= 8 * Rig::bucket_bytes);
     CHECK(rig.replicator().report().staging_bytes <= Rig::staging_bytes);
   });

@@ -5,9 +5,6 @@
 namespace dp::test {
 namespace {
 
-constexpr std::array<Op, 3> reducing_ops{Op::reduce, Op::all_reduce, Op::reduce_scatter};
-constexpr std::array<Reduction, 5> all_reductions{
-    Reduction::sum, Reduction::mean, Reduction::product, Reduction::min, Reduction::max};
 constexpr std::array<DType, 10> reducible_dtypes{
     DType::float16, DType::bfloat16, DType::float32, DType::float64, DType::int8,
     DType::uint8,   DType::int32,    DType::uint32,  DType::int64,   DType::uint64};

@@ -36,7 +36,7 @@ TEST_CASE("the reference reads strides and slices in row-major order", "[referen
   CHECK(strides_for(Layout::channels_last, {2, 3, 4, 5}) == Strides{60, 1, 15, 3});
 }
 
-TEST_CASE("the reference rounds half types to even, and wraps integers", "[reference]") {
+TEST_CASE("the reference rounds narrow floats to even, and wraps integers", "[reference]") {
   using Bits = std::vector<std::uint16_t>;
   constexpr double infinity = std::numeric_limits<double>::infinity();
   CHECK(encode(DType::float16, {1, -2, 2049, 2051, 65504, 65520, 0x1p-24, 0x1p-25}) ==
@@ -44,6 +44,11 @@ TEST_CASE("the reference rounds half types to even, and wraps integers", "[refer
   CHECK(encode(DType::bfloat16, {1, 257, 259}) == bytes_of(Bits{0x3f80, 0x4380, 0x4382}));
   CHECK(decode(DType::float16, bytes_of(Bits{0x3555, 0x8001, 0x7c00})) ==
         std::vector<double>{0.333251953125, -0x1p-24, infinity});
+
+  using Octets = std::vector<std::uint8_t>;
+  CHECK(encode(DType::float8_e4m3, {1, -17, 19, 448, infinity, 0x1p-9, 0x1p-10}) ==
+        bytes_of(Octets{0x38, 0xd8, 0x5a, 0x7e, 0x7e, 1, 0}));
+  CHECK(encode(DType::float8_e5m2, {1, 9, 11, -1e9}) == bytes_of(Octets{0x3c, 0x48, 0x4a, 0xfb}));
 
   const std::vector<Bytes> inputs{encode(DType::int8, {100, -7}), encode(DType::int8, {101, 2})};
   CHECK(reduce(inputs, DType::int8, Reduction::sum) == encode(DType::int8, {-55, -5}));

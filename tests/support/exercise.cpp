@@ -33,6 +33,13 @@ bool joins(Op op) { return op == Op::gather || op == Op::all_gather; }
 
 }  // namespace
 
+bool has_float8(const std::vector<Form>& forms) {
+  return std::any_of(forms.begin(), forms.end(), [](const Form& form) {
+    return (form.dtype == DType::float8_e4m3 || form.dtype == DType::float8_e5m2) &&
+           std::count(form.shape.begin(), form.shape.end(), 0) == 0;
+  });
+}
+
 std::string to_string(const Spec& spec) {
   constexpr std::array<const char*, 7> names{
       "broadcast", "scatter", "gather", "all_gather", "reduce", "all_reduce", "reduce_scatter"};
@@ -197,9 +204,12 @@ std::vector<Token> Exercise::refill_later(const Streams& streams) const {
 }
 
 std::string Exercise::errors() const {
-  // NCCL divides each term of a floating-point mean, so every step rounds.
-  const bool rounds = reduces(spec_.op) && spec_.reduction == Reduction::mean &&
-                      Routes(*rig_, rig_->which().transports).nccl;
+  // NCCL divides each term of a floating-point mean, so every step rounds. It also adds 8-bit
+  // floats as they are, which cannot count beyond 8.
+  const bool float8 = has_float8(spec_.forms);
+  const bool rounds = reduces(spec_.op) &&
+                      (spec_.reduction == Reduction::mean || (float8 && rig_->size() > 8)) &&
+                      (float8 ? routes() : Routes(*rig_, rig_->which().transports)).nccl;
   std::string text;
   const auto note = [&](const char* role, const Slot& slot, std::size_t form,
                         const std::string& wrong) {

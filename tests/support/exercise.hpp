@@ -44,6 +44,9 @@ struct Form {
   Shape shape;
 };
 
+/// Whether any of them has 8-bit floats in it.
+bool has_float8(const std::vector<Form>& forms);
+
 /// How an operation's sources, or its targets, lie.
 struct Side {
   Layout layout = Layout::row_major;
@@ -67,6 +70,8 @@ struct Spec {
 };
 
 std::string to_string(const Spec& spec);
+
+struct Invocation;
 
 class Exercise {
  public:
@@ -112,6 +117,8 @@ class Exercise {
   template <class Write>
   void fill(Write write) const;
   Traffic traffic() const;
+  Routes routes() const;
+  Invocation invocation() const;
 
   Rig* rig_;
   Spec spec_;

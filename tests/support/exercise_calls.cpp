@@ -2,81 +2,23 @@
 
 #include "dp/replicator.hpp"
 #include "support/exercise.hpp"
-#include "support/routes.hpp"
+#include "support/invocation.hpp"
 
 namespace dp::test {
-namespace {
 
-/// Each rank's only tensor.
-TensorList singles(const TensorLists& lists) {
-  TensorList list;
-  for (const TensorList& own : lists) list.push_back(own.at(0));
-  return list;
+Invocation Exercise::invocation() const {
+  const bool list = spec_.forms.size() > 1;
+  // In place, a list is spelt with outputs that are the inputs.
+  return {spec_.op,  views(sources_), views(targets_), list, spec_.in_place && !list,
+          spec_.dim, spec_.reduction};
 }
 
-}  // namespace
-
-void Exercise::run(Replicator& r, const Streams& streams) const {
-  const TensorLists from = views(sources_);
-  const TensorLists to = views(targets_);
-  const bool list = spec_.forms.size() > 1;
-  const Reduction how = spec_.reduction;
-  const int dim = spec_.dim;
-  switch (spec_.op) {
-    case Op::broadcast:
-      return list ? r.broadcast(from[0], to, streams)
-                  : r.broadcast(from[0][0], singles(to), streams);
-    case Op::scatter:
-      return r.scatter(from[0][0], singles(to), dim, streams);
-    case Op::gather:
-      return r.gather(singles(from), to[0][0], dim, streams);
-    case Op::all_gather:
-      return list ? r.all_gather(from, to, dim, streams)
-                  : r.all_gather(singles(from), singles(to), dim, streams);
-    case Op::reduce:
-      return list ? r.reduce(from, to[0], how, streams)
-                  : r.reduce(singles(from), to[0][0], how, streams);
-    case Op::all_reduce:
-      if (spec_.in_place) {
-        return list ? r.all_reduce(to, how, streams) : r.all_reduce(singles(to), how, streams);
-      }
-      return list ? r.all_reduce(from, to, how, streams)
-                  : r.all_reduce(singles(from), singles(to), how, streams);
-    case Op::reduce_scatter:
-      return list ? r.reduce_scatter(from, to, how, dim, streams)
-                  : r.reduce_scatter(singles(from), singles(to), how, dim, streams);
-  }
+void Exercise::run(Replicator& replicator, const Streams& streams) const {
+  invocation().run(replicator, streams);
 }
 
-Operation Exercise::prepare(Replicator& r) const {
-  const TensorLists from = views(sources_);
-  const TensorLists to = views(targets_);
-  const bool list = spec_.forms.size() > 1;
-  const Reduction how = spec_.reduction;
-  const int dim = spec_.dim;
-  switch (spec_.op) {
-    case Op::broadcast:
-      return list ? r.prepare_broadcast(from[0], to) : r.prepare_broadcast(from[0][0], singles(to));
-    case Op::scatter:
-      return r.prepare_scatter(from[0][0], singles(to), dim);
-    case Op::gather:
-      return r.prepare_gather(singles(from), to[0][0], dim);
-    case Op::all_gather:
-      return list ? r.prepare_all_gather(from, to, dim)
-                  : r.prepare_all_gather(singles(from), singles(to), dim);
-    case Op::reduce:
-      return list ? r.prepare_reduce(from, to[0], how)
-                  : r.prepare_reduce(singles(from), to[0][0], how);
-    case Op::all_reduce:
-      // In place, a list is spelt with outputs that are the inputs.
-      if (list) return r.prepare_all_reduce(from, to, how);
-      return spec_.in_place ? r.prepare_all_reduce(singles(to), how)
-                            : r.prepare_all_reduce(singles(from), singles(to), how);
-    case Op::reduce_scatter:
-      break;
-  }
-  return list ? r.prepare_reduce_scatter(from, to, how, dim)
-              : r.prepare_reduce_scatter(singles(from), singles(to), how, dim);
+Operation Exercise::prepare(Replicator& replicator) const {
+  return invocation().prepare(replicator);
 }
 
 Traffic Exercise::traffic() const {
@@ -90,18 +32,21 @@ Traffic Exercise::traffic() const {
   if (spec_.op == Op::scatter || spec_.op == Op::gather) {
     if (host) return {0, whole, 0};
     const std::uint64_t own = views(joined ? sources_ : targets_)[root_][0].bytes();
-    return {whole - own, 0, own * kept, true};
+    return {whole - own, 0, own * kept, Need::star};
   }
   if (!reduces(spec_.op)) return {whole * (ranks - 1), 0, whole * kept};
-  Traffic reduced = reduction_traffic(ranks, whole);
+  Traffic reduced = reduction_traffic(ranks, whole, has_float8(spec_.forms));
   reduced.host = host ? whole : 0;
   return reduced;
 }
 
+Routes Exercise::routes() const {
+  return {*rig_, rig_->which().transports, traffic().need, rig_->replicator().report()};
+}
+
 bool Exercise::possible() const {
   const Traffic once = traffic();
-  return !once.star || once.between_ranks.most == 0 ||
-         Routes(*rig_, rig_->which().transports, true, rig_->replicator().report().links).joined;
+  return once.need == Need::ring || once.between_ranks.most == 0 || routes().joined;
 }
 
 void Exercise::expect(Meter& meter, std::uint64_t runs) const {

@@ -3,7 +3,6 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include "dp/replicator.hpp"
-#include "support/routes.hpp"
 
 namespace dp::test {
 namespace {
@@ -20,8 +19,9 @@ std::string outside(const char* what, std::uint64_t bytes, const Amount& amount)
 
 }  // namespace
 
-Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes) {
-  return {{(ranks - 1) * bytes, 2 * ranks * (ranks - 1) * bytes}, 0, {0, ranks * bytes}};
+Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes, bool float8) {
+  const std::uint64_t most = (float8 ? 4 : 2) * ranks * (ranks - 1) * bytes;
+  return {{(ranks - 1) * bytes, most}, 0, {0, ranks * bytes}, float8 ? Need::float8 : Need::ring};
 }
 
 Meter::Meter(Rig& rig) : Meter(rig, rig.replicator()) {}
@@ -31,15 +31,16 @@ Meter::Meter(Rig& rig, const Replicator& replicator)
 
 void Meter::expect(const Traffic& traffic) {
   const Report after = replicator_.report();
-  const Routes routes(rig_, replicator_.options().transports, traffic.star, after.links);
+  const Routes routes(rig_, replicator_.options().transports, traffic.need, after);
+  const bool star = traffic.need == Need::star;
   const std::uint64_t nccl = carried(before_, after, Transport::nccl);
   const std::uint64_t p2p = carried(before_, after, Transport::p2p);
   const std::uint64_t staged = carried(before_, after, Transport::staged);
 
   Amount total = traffic.between_ranks;
-  if (traffic.star && routes.relays) total.most *= rig_.size();
+  if (star && routes.relays) total.most *= rig_.size();
   // Where transports share an operation, each has work if it involves every rank.
-  const std::uint64_t some = traffic.star || total.least == 0 ? 0 : 1;
+  const std::uint64_t some = star || total.least == 0 ? 0 : 1;
   const auto share = [&](bool used, std::uint64_t least) {
     return used ? Amount(least, total.most) : Amount(0);
   };
@@ -62,12 +63,12 @@ void Meter::expect_broadcast(Device source, std::uint64_t bytes, std::uint64_t o
   const std::uint64_t each = bytes * operations;
   const std::uint64_t all = each * rig_.size();
   if (!source.is_host()) {
-    expect({all - each, 0, each, false, operations});
+    expect({all - each, 0, each, Need::ring, operations});
     return;
   }
   // Each rank gets its bytes either from the host or from another rank.
   const std::uint64_t uploaded = replicator_.report().host_bytes - before_.host_bytes;
-  expect({all - uploaded, {each, all}, 0, uploaded > each, operations});
+  expect({all - uploaded, {each, all}, 0, uploaded > each ? Need::star : Need::ring, operations});
 }
 
 }  // namespace dp::test

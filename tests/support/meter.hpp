@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "dp/report.hpp"
-#include "support/rig.hpp"
+#include "support/routes.hpp"
 
 namespace dp::test {
 
@@ -23,14 +23,13 @@ struct Traffic {
   Amount between_ranks = {};  ///< On all transports together.
   Amount host = {};
   Amount local = {};
-  /// The operations connect one rank to each other one, which NCCL may lack the peer slots for.
-  bool star = false;
+  Need need = Need::ring;
   std::uint64_t operations = 1;
 };
 
 /// For a reduction of `bytes` from each rank. Its route decides how often partial results travel,
 /// and whether as float32.
-Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes);
+Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes, bool float8 = false);
 
 /// CHECKs from a Replicator's reports which transports carried the bytes, and that no fallback
 /// fired. Each expect covers the time since the previous one, or since construction.
@@ -45,7 +44,7 @@ class Meter {
   /// Broadcasts of `bytes` each from `source` to a separate target on every rank.
   void expect_broadcast(Device source, std::uint64_t bytes, std::uint64_t operations = 1);
   /// No operation finished and no byte moved.
-  void expect_nothing() { expect({0, 0, 0, false, 0}); }
+  void expect_nothing() { expect({0, 0, 0, Need::ring, 0}); }
 
  private:
   Rig& rig_;

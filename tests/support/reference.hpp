@@ -43,16 +43,17 @@ Bytes slice(const Bytes& values, const TensorView& whole, int dim, std::int64_t 
 
 // Numbers, of the dtypes that can be reduced.
 
-/// Rounds to nearest, ties to even. Integers must be in range.
+/// Rounds to nearest, ties to even. The 8-bit floats saturate, and integers must be in range.
 Bytes encode(DType dtype, const std::vector<double>& numbers);
 std::vector<double> decode(DType dtype, const Bytes& values);
 
-/// Folds from the first input to the last. Integers wrap, half types are folded in float32 and
+/// Folds from the first input to the last. Integers wrap, narrow floats are folded in float32 and
 /// rounded once, and a mean is the sum divided by the number of inputs.
 Bytes reduce(const std::vector<Bytes>& inputs, DType dtype, Reduction reduction);
 
 /// One input per rank, chosen so that no step of the reduction rounds, in any order and even in
-/// the dtype's own precision. Only a floating-point mean's division can.
+/// the dtype's own precision. Only a floating-point mean's division can, and the sum of more
+/// ranks than an 8-bit float can count.
 std::vector<Bytes> exact_inputs(DType dtype, Reduction reduction, std::uint64_t elements, int ranks,
                                 std::uint64_t seed);
 /// Floating-point inputs between 0.5 and 1.5 that use every bit, so that the order matters.

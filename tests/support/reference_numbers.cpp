@@ -12,47 +12,61 @@
 namespace dp::test {
 namespace {
 
-/// A 16-bit floating-point format.
-struct HalfFormat {
-  int fraction_bits;
-
-  int bias() const { return (1 << (14 - fraction_bits)) - 1; }
-  int infinity() const { return (2 * bias() + 1) << fraction_bits; }
-
-  std::uint16_t from(double number) const {
-    if (std::isnan(number)) return 0x7fff;
-    int bits = infinity();
-    if (number == 0) {
-      bits = 0;
-    } else if (std::isfinite(number)) {
-      const int exponent = std::max(std::ilogb(number), 1 - bias());
-      const double units = std::nearbyint(std::ldexp(std::abs(number), fraction_bits - exponent));
-      // The leading one, and a carry out of the fraction, each add one to the exponent.
-      bits = std::min(bits, ((exponent + bias() - 1) << fraction_bits) + static_cast<int>(units));
-    }
-    return static_cast<std::uint16_t>(bits | (std::signbit(number) ? 0x8000 : 0));
-  }
-
-  double to(std::uint16_t bits) const {
-    const int magnitude = bits & 0x7fff;
-    const int exponent = std::max(magnitude >> fraction_bits, 1);
-    double number = std::ldexp(magnitude - ((exponent - 1) << fraction_bits),
-                               exponent - bias() - fraction_bits);
-    if (magnitude == infinity()) number = std::numeric_limits<double>::infinity();
-    if (magnitude > infinity()) number = std::numeric_limits<double>::quiet_NaN();
-    return bits == magnitude ? number : -number;
-  }
-};
-
 /// 0 for an integer.
 int fraction_bits(DType dtype) {
+  if (dtype == DType::float8_e5m2) return 2;
+  if (dtype == DType::float8_e4m3) return 3;
   if (dtype == DType::bfloat16) return 7;
   if (dtype == DType::float16) return 10;
   if (dtype == DType::float32) return 23;
   return dtype == DType::float64 ? 52 : 0;
 }
 
-bool is_half(DType dtype) { return dtype == DType::float16 || dtype == DType::bfloat16; }
+bool is_narrow(DType dtype) { return fraction_bits(dtype) != 0 && size_of(dtype) < 4; }
+
+/// A floating-point format of 8 or 16 bits.
+class NarrowFormat {
+ public:
+  explicit NarrowFormat(DType dtype)
+      : fraction_(fraction_bits(dtype)),
+        sign_(1 << (8 * size_of(dtype) - 1)),
+        bias_((sign_ >> (fraction_ + 1)) - 1),
+        finite_(dtype == DType::float8_e4m3),
+        largest_(finite_ ? 0x7e : ((2 * bias_ + 1) << fraction_) - 1),
+        overflow_(size_of(dtype) == 1 ? largest_ : largest_ + 1) {}
+
+  std::uint16_t from(double number) const {
+    if (std::isnan(number)) return static_cast<std::uint16_t>(sign_ - 1);
+    int bits = overflow_;
+    if (number == 0) {
+      bits = 0;
+    } else if (std::isfinite(number)) {
+      const int exponent = std::max(std::ilogb(number), 1 - bias_);
+      const double units = std::nearbyint(std::ldexp(std::abs(number), fraction_ - exponent));
+      // The leading one, and a carry out of the fraction, each add one to the exponent.
+      bits = std::min(bits, ((exponent + bias_ - 1) << fraction_) + static_cast<int>(units));
+    }
+    return static_cast<std::uint16_t>(bits | (std::signbit(number) ? sign_ : 0));
+  }
+
+  double to(std::uint16_t bits) const {
+    const int magnitude = bits & (sign_ - 1);
+    const int exponent = std::max(magnitude >> fraction_, 1);
+    double number =
+        std::ldexp(magnitude - ((exponent - 1) << fraction_), exponent - bias_ - fraction_);
+    if (magnitude > largest_) number = std::numeric_limits<double>::quiet_NaN();
+    if (magnitude == largest_ + 1 && !finite_) number = std::numeric_limits<double>::infinity();
+    return bits == magnitude ? number : -number;
+  }
+
+ private:
+  int fraction_;
+  int sign_;
+  int bias_;
+  bool finite_;  // It has no infinity.
+  int largest_;
+  int overflow_;
+};
 
 /// Calls `visit` with a zero of the dtype's C++ type.
 template <class Visit>
@@ -117,10 +131,11 @@ double exact_factor(std::uint64_t draw, int place) {
 
 Bytes encode(DType dtype, const std::vector<double>& numbers) {
   Bytes values(numbers.size() * size_of(dtype));
-  if (is_half(dtype)) {
-    const HalfFormat format{fraction_bits(dtype)};
+  if (is_narrow(dtype)) {
+    const NarrowFormat format(dtype);
     for (std::size_t i = 0; i < numbers.size(); ++i) {
-      set_element(values, i, format.from(numbers[i]));
+      const std::uint16_t bits = format.from(numbers[i]);
+      std::memcpy(&values[i * size_of(dtype)], &bits, size_of(dtype));
     }
     return values;
   }
@@ -134,10 +149,11 @@ Bytes encode(DType dtype, const std::vector<double>& numbers) {
 
 std::vector<double> decode(DType dtype, const Bytes& values) {
   std::vector<double> numbers(values.size() / size_of(dtype));
-  if (is_half(dtype)) {
-    const HalfFormat format{fraction_bits(dtype)};
+  if (is_narrow(dtype)) {
+    const NarrowFormat format(dtype);
     for (std::size_t i = 0; i < numbers.size(); ++i) {
-      numbers[i] = format.to(element<std::uint16_t>(values, i));
+      numbers[i] = format.to(size_of(dtype) == 1 ? element<std::uint8_t>(values, i)
+                                                 : element<std::uint16_t>(values, i));
     }
     return numbers;
   }
@@ -150,7 +166,7 @@ std::vector<double> decode(DType dtype, const Bytes& values) {
 }
 
 Bytes reduce(const std::vector<Bytes>& inputs, DType dtype, Reduction reduction) {
-  if (is_half(dtype)) {
+  if (is_narrow(dtype)) {
     std::vector<Bytes> wide;
     for (const Bytes& input : inputs) wide.push_back(encode(DType::float32, decode(dtype, input)));
     return encode(dtype, decode(DType::float32, reduce(wide, DType::float32, reduction)));
@@ -186,7 +202,8 @@ std::vector<Bytes> exact_inputs(DType dtype, Reduction reduction, std::uint64_t 
       continue;
     }
     const Bytes draws = random_bytes(elements * 8, own_seed);
-    const std::uint64_t limit = (std::uint64_t{2} << fraction_bits(dtype)) / ranks;
+    const std::uint64_t limit =
+        std::max<std::uint64_t>((std::uint64_t{2} << fraction_bits(dtype)) / ranks, 1);
     std::vector<double> numbers(elements);
     for (std::size_t i = 0; i < elements; ++i) {
       const auto draw = element<std::uint64_t>(draws, i);

@@ -20,6 +20,13 @@ bool nccl_takes_ranks(const Rig& rig) {
   return shares && std::string_view(shares) == "1";
 }
 
+bool nccl_takes_float8(const Report& report) {
+  const std::vector<Gpu>& gpus = report.topology.gpus;
+  return report.versions.nccl >= 22400 && std::all_of(gpus.begin(), gpus.end(), [](const Gpu& gpu) {
+           return gpu.compute_capability >= 90;
+         });
+}
+
 /// Whether every GPU can have all its possible peers at once.
 bool mesh_fits(const Rig& rig) {
   const std::set<Device> gpus(rig.devices().begin(), rig.devices().end());
@@ -32,15 +39,17 @@ bool mesh_fits(const Rig& rig) {
 
 }  // namespace
 
-Routes::Routes(const Rig& rig, const std::vector<Transport>& transports, bool star,
-               const std::vector<LinkReport>& links) {
+Routes::Routes(const Rig& rig, const std::vector<Transport>& transports, Need need,
+               const Report& report) {
+  const std::vector<LinkReport>& links = report.links;
   const bool fits = mesh_fits(rig) || (!links.empty() && links[0].link.kind == LinkKind::nvswitch);
   const auto place = [&](Transport transport) {
     return std::find(transports.begin(), transports.end(), transport);
   };
   const auto allowed = [&](Transport transport) { return place(transport) != transports.end(); };
   const bool tries_nccl = allowed(Transport::nccl) && nccl_takes_ranks(rig);
-  bool nccl_works = tries_nccl && (!star || fits);
+  bool nccl_works = tries_nccl && (need != Need::star || fits) &&
+                    (need != Need::float8 || nccl_takes_float8(report));
   bool peers_work = true;
   for (const Cause cause : rig.machine() ? std::vector<Cause>{} : expected_causes()) {
     if (is_nccl_cause(cause) && !tries_nccl) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <set>
 #include <vector>
 
@@ -8,12 +9,19 @@
 
 namespace dp::test {
 
+/// What NCCL must be able to do for an operation.
+enum class Need : std::uint8_t {
+  ring,
+  star,    ///< Connect one rank to each other one, which it may lack the peer slots for.
+  float8,  ///< Reduce 8-bit floats.
+};
+
 /// What should carry bytes between a rig's ranks, worked out from the machine without asking dp.
 struct Routes {
-  /// `star` is for operations that connect one rank to each other one. Of `links`, from a report,
-  /// only the NVSwitch ones matter: they take no peer slot, which CUDA alone does not tell.
-  Routes(const Rig& rig, const std::vector<Transport>& transports, bool star = false,
-         const std::vector<LinkReport>& links = {});
+  /// The report matters only for what CUDA alone does not tell: NVSwitch links, which take no peer
+  /// slot, and NCCL's version.
+  Routes(const Rig& rig, const std::vector<Transport>& transports, Need need = Need::ring,
+         const Report& report = {});
 
   bool joined = false;  ///< The transports can reach every rank.
   bool nccl = false;    ///< It carries everything.

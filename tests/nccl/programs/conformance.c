@@ -4,7 +4,9 @@
  *
  * Writes the results to FILE, or compares them with it: one library's against another's. Copies,
  * integers, minima and maxima must be identical. Other reductions may differ by 2 x ranks x the
- * type's epsilon, relative to the result. The ranks are all GPUs, or three on the only one. */
+ * type's epsilon, relative to the result. For the 8-bit floats that would allow anything, so their
+ * sums and products are made exact and their means get 2 x epsilon. The ranks are all GPUs, or three
+ * on the only one. */
 
 #include <math.h>
 #include <nccl.h>
@@ -49,7 +51,7 @@ typedef struct {
 static const Type types[] = {{ncclInt8, 1, 0},     {ncclUint8, 1, 0},      {ncclInt32, 4, 0},
                              {ncclUint32, 4, 0},   {ncclInt64, 8, 0},      {ncclUint64, 8, 0},
                              {ncclFloat16, 2, 10}, {ncclFloat32, 4, 23},   {ncclFloat64, 8, 52},
-                             {ncclBfloat16, 2, 7}, {ncclFloat8e4m3, 1, 0}, {ncclFloat8e5m2, 1, 0}};
+                             {ncclBfloat16, 2, 7}, {ncclFloat8e4m3, 1, 3}, {ncclFloat8e5m2, 1, 2}};
 
 typedef struct {
   Call call;
@@ -84,16 +86,28 @@ static void add_case(Call call, Type type, ncclRedOp_t op, size_t count) {
   }
 }
 
+/* NCCL does so from compute capability 9.0. Sums over more ranks would round. */
+static int reduces_float8(void) {
+  for (int rank = 0; rank < rank_count; ++rank) {
+    int major = 0;
+    MUST(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ranks[rank].device));
+    if (major < 9) return 0;
+  }
+  return rank_count <= 4;
+}
+
 static void add_cases(void) {
   for (Call call = broadcast; call < calls; ++call) {
     for (size_t t = 0; t < sizeof types / sizeof *types; ++t) {
-      if (call >= reduce && types[t].type >= ncclFloat8e4m3) continue;
+      if (call >= reduce && types[t].type >= ncclFloat8e4m3 && !reduces_float8()) continue;
       const int ops = call >= reduce && call != many_all_reduces ? ncclNumOps : 1;
       for (int op = 0; op < ops; ++op) add_case(call, types[t], (ncclRedOp_t)op, small);
     }
     add_case(call, types[ncclFloat32], ncclSum, large);
   }
 }
+
+static int picks(const Case* c) { return c->op == ncclMin || c->op == ncclMax; }
 
 static uint64_t exponent_bias(Type type) {
   return (UINT64_C(1) << (8 * type.size - 2 - type.mantissa)) - 1;
@@ -107,7 +121,8 @@ static void fill(const Case* c, unsigned char* data, uint64_t state) {
     state = state * UINT64_C(6364136223846793005) + 1;
     uint64_t bits = state ^ state >> 33;
     if (type.mantissa != 0) {
-      const uint64_t sign = c->op == ncclMin || c->op == ncclMax ? state >> 62 & 1 : 0;
+      const uint64_t sign = picks(c) ? state >> 62 & 1 : 0;
+      if (type.size == 1 && c->call >= reduce && !picks(c)) bits = 0;
       bits = (bits & ((UINT64_C(1) << type.mantissa) - 1)) |
              (exponent_bias(type) - (state >> 63)) << type.mantissa | sign << (8 * type.size - 1);
     }
@@ -290,14 +305,16 @@ static void stop(void) {
 /* The largest difference, as a fraction of what is allowed. */
 static double difference(const Case* c, const unsigned char* actual,
                          const unsigned char* expected) {
-  const int rounds = c->call >= reduce && c->type.mantissa && c->op != ncclMin && c->op != ncclMax;
+  const int float8 = c->type.size == 1;
+  const int rounds =
+      c->call >= reduce && c->type.mantissa && (float8 ? c->op == ncclAvg : !picks(c));
   double worst = 0;
   for (size_t at = 0; at < bytes_of(c); at += c->type.size) {
     if (memcmp(actual + at, expected + at, c->type.size) == 0) continue;
     if (!rounds) return INFINITY;
     const double error =
         fabs(value_at(c->type, actual + at) / value_at(c->type, expected + at) - 1);
-    worst = fmax(worst, ldexp(error, c->type.mantissa) / (2 * rank_count));
+    worst = fmax(worst, ldexp(error, c->type.mantissa) / (float8 ? 2 : 2 * rank_count));
   }
   return worst;
 }

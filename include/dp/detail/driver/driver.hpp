@@ -12,8 +12,8 @@
 #include "dp/detail/driver/communicators.hpp"
 #include "dp/detail/driver/ledger.hpp"
 #include "dp/detail/driver/status.hpp"
+#include "dp/detail/values/folding.hpp"
 #include "dp/detail/values/layout.hpp"
-#include "dp/detail/values/reduce_inputs.hpp"
 #include "dp/options.hpp"
 #include "dp/reduction.hpp"
 #include "dp/stream.hpp"
@@ -64,9 +64,9 @@ struct TableEntry {
   std::array<std::uint64_t, 6> words{};
 };
 
-/// An element-wise fold of the inputs, from left to right. Float16 and bfloat16 are folded in
-/// float32, and a `wide` buffer of theirs holds float32; other dtypes ignore `wide`. Buffers are
-/// aligned to their elements, and the output overlaps no input.
+/// An element-wise fold of the inputs, from left to right. A `wide` buffer holds float32 if
+/// the dtype widens(); other dtypes ignore `wide`. Buffers are aligned to their elements, and the
+/// output overlaps no input.
 struct ReduceLaunch {
   DType dtype = DType::float32;
   Reduction reduction = Reduction::sum;  ///< A mean is folded as a sum.

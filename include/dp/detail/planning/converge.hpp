@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "dp/detail/planning/spread.hpp"
-#include "dp/detail/values/reduce_inputs.hpp"
+#include "dp/detail/values/folding.hpp"
 
 namespace dp::detail {
 
@@ -31,7 +31,7 @@ class Converge {
     std::vector<Term> terms = take_terms(hop.to);
     Term sent = terms.size() == 1 ? terms.front() : fold_partly(hop.to, terms);
     Term received{graph.acquire(hop.from, sent.piece.bytes), sent.wide};
-    send(*builder_, sent.piece, received.piece, hop.staged, sent.wide ? 2 * payload_ : payload_);
+    send(*builder_, sent.piece, received.piece, hop.staged, payload_ * growth(sent.wide));
     graph.release(sent.piece);
     std::vector<Term>& inbox = inboxes_[hop.from];
     if (inbox.size() + 1 == max_reduce_inputs) inbox = {fold_partly(hop.from, inbox)};
@@ -56,10 +56,14 @@ class Converge {
     return terms;
   }
 
-  /// Partial results of half types travel as float32, so that only the end result is rounded.
+  std::uint64_t growth(bool wide) const {
+    return stored_size(chunk_.dtype, wide) / size_of(chunk_.dtype);
+  }
+
+  /// Partial results of narrow floats travel as float32, so that only the end result is rounded.
   Term fold_partly(int rank, const std::vector<Term>& terms) {
-    const bool wide = chunk_.dtype == DType::float16 || chunk_.dtype == DType::bfloat16;
-    Term partial{builder_->graph().acquire(rank, chunk_.bytes * (wide ? 2 : 1)), wide};
+    const bool wide = widens(chunk_.dtype);
+    Term partial{builder_->graph().acquire(rank, chunk_.bytes * growth(wide)), wide};
     add_fold(terms, partial.piece, wide, 1);
     return partial;
   }

@@ -29,10 +29,13 @@ class FoldPlanner {
     // is two copies, so it takes twice as many to keep the peer links beside it busy.
     const std::size_t wave = wave_size((lapping_ ? 4 : 2) * routes_.ring().size(), settings.limits);
     const std::uint64_t limit = chunk_limit(wave);
+    // A partial result takes at most twice the limit, also where it is four times its chunk.
+    const auto limit_of = [limit](const Stretch& section) {
+      return is_float8(section.dtype) ? limit / 2 : limit;
+    };
     std::vector<std::vector<Stretch>> lists;
     for (std::size_t i = 0; i < folds_.size(); ++i) {
-      lists.push_back(cut(folds_[i].sections, settings.progress.offset(i),
-                          [limit](const Stretch&) { return limit; }));
+      lists.push_back(cut(folds_[i].sections, settings.progress.offset(i), limit_of));
     }
     // Room for a wave's terms and, in place, for the results of two.
     builder_.graph().set_capacity((builder_.request().in_place ? 3 : 2) * wave * limit,

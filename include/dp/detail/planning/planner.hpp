@@ -22,6 +22,13 @@ inline bool needs_sends(const Request& request, int ranks) {
   return ranks > 2 && !request.flows.empty() && request.flows.front().targets.size() == 1;
 }
 
+inline bool folds_float8(const Request& request) {
+  return std::any_of(request.folds.begin(), request.folds.end(), [](const Fold& fold) {
+    return std::any_of(fold.sections.begin(), fold.sections.end(),
+                       [](const Stretch& section) { return is_float8(section.dtype); });
+  });
+}
+
 inline Plan draft_plan(const Request& request, const Routes* routes, const PlanSettings& settings) {
   PlanBuilder builder(request, settings);
   if (routes == nullptr) {

@@ -48,14 +48,10 @@ class Network {
 
   /// The routes for a request, or null for NCCL. Throws TransferError if there is no way.
   const Routes* choose(const Request& request) const {
-    if (!crosses_ranks(request)) return &routes_;
-    // Sends link the root to every rank, and NCCL never gives a slot back.
-    const bool overruns = needs_sends(request, static_cast<int>(ranks_.size())) &&
-                          !library_.p2p_disabled && links_.short_of_slots();
-    return choose(request.call, overruns);
+    return crosses_ranks(request) ? choose(request.call, nccl_unfit(request)) : &routes_;
   }
   void check_connected(const char* call) const {
-    if (ranks_.size() > 1) choose(call, false);
+    if (ranks_.size() > 1) choose(call, nullptr);
   }
 
   /// Takes what failed out of use. Nothing is in flight.
@@ -117,18 +113,31 @@ class Network {
     return options_.max_busy_gpus == 1 ? "a peer copy would keep two GPUs busy" : "";
   }
 
-  const Routes* choose(const char* call, bool overruns) const {
+  /// Why even a working NCCL cannot take the request, or null.
+  const char* nccl_unfit(const Request& request) const {
+    // Sends link the root to every rank, and NCCL never gives a slot back.
+    if (needs_sends(request, static_cast<int>(ranks_.size())) && !library_.p2p_disabled &&
+        links_.short_of_slots()) {
+      return "it would overrun the root's peer slots";
+    }
+    if (!folds_float8(request)) return nullptr;
+    for (const Gpu& gpu : links_.topology().gpus) {
+      if (nccl_reduces_float8(library_.version, gpu.compute_capability)) continue;
+      return "it reduces 8-bit floats only from version 2.24, on compute capability 9.0 or higher";
+    }
+    return nullptr;
+  }
+
+  const Routes* choose(const char* call, const char* unfit) const {
     for (const Transport transport : options_.transports) {
-      if (transport == Transport::nccl && nccl_off_.empty() && !overruns) return nullptr;
+      if (transport == Transport::nccl && nccl_off_.empty() && unfit == nullptr) return nullptr;
       if (transport == Transport::p2p && routes_.connected()) return &routes_;
       if (transport == Transport::staged) return &routes_;
     }
     std::string reasons;
     int code = 0;
     if (allowed(Transport::nccl)) {
-      reasons +=
-          " NCCL: " + (nccl_off_.empty() ? "it would overrun the root's peer slots" : nccl_off_) +
-          ".";
+      reasons += " NCCL: " + (unfit != nullptr && nccl_off_.empty() ? unfit : nccl_off_) + ".";
       code = nccl_code_;
     }
     if (allowed(Transport::p2p)) reasons += " P2P: " + p2p_summary() + ".";

@@ -27,8 +27,8 @@ class FoldRequest {
     for (std::size_t i = 0; i < rows(); ++i) {
       if (!is_reducible(input(0, i).dtype())) {
         input_name(0, i).refuse("is " + std::string(to_string(input(0, i).dtype())) +
-                                "; reductions take float16, bfloat16, float32, float64 and the 8, "
-                                "32 and 64-bit integers");
+                                "; reductions take the real floating-point types and the 8, 32 and "
+                                "64-bit integers");
       }
       for (int rank = 1; rank < checker_.ranks(); ++rank) {
         check_alike(input(rank, i), input_name(rank, i), input(0, i), input_name(0, i));

@@ -2,11 +2,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define DP_DETAIL_HOST_DEVICE __host__ __device__
-#else
-#define DP_DETAIL_HOST_DEVICE
-#endif
+#include "dp/detail/values/host_device.hpp"
 
 namespace dp::detail {
 
