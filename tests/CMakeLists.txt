@@ -36,6 +36,9 @@ dp_merge_by_folder(dp_test_support)
 # which are slow to optimise and gain nothing from it.
 dp_add_program(dp_tests ${case_sources})
 target_link_libraries(dp_tests PRIVATE dp_test_support dp_nccl_logic Catch2::Catch2WithMain)
+if(DP_WITH_CUDA)
+  target_link_libraries(dp_tests PRIVATE dp_nccl_functions)
+endif()
 dp_optimise_lightly(dp_tests)
 dp_merge_by_folder(dp_tests)
 

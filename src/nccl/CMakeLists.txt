@@ -9,12 +9,15 @@ if(NOT DP_WITH_CUDA)
   return()
 endif()
 
+# The exported functions. The tests put a simulated process behind them.
+dp_add_library(dp_nccl_functions OBJECT EXCLUDE_FROM_ALL library/passed_on.cpp library/served.cpp)
+target_include_directories(dp_nccl_functions PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
+
 # dp::nccl, which programs link in place of NCCL, or preload.
-dp_glob(library_sources library/*.cpp)
-add_library(dp_nccl SHARED ${library_sources})
+add_library(dp_nccl SHARED library/process.cpp)
 add_library(dp::nccl ALIAS dp_nccl)
 target_include_directories(dp_nccl PRIVATE "${PROJECT_SOURCE_DIR}/src" "${PROJECT_SOURCE_DIR}/cuda")
-target_link_libraries(dp_nccl PRIVATE dp_nccl_logic dp)
+target_link_libraries(dp_nccl PRIVATE dp_nccl_functions dp_nccl_logic dp)
 # It stays loaded, because its exit handlers and helper threads may outlast a dlclose.
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/library/exports.map")
 target_link_options(dp_nccl PRIVATE
@@ -26,7 +29,6 @@ if(NOT PROJECT_IS_TOP_LEVEL AND NOT DP_INSTALL)
   set_target_properties(dp_nccl PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 dp_add_warnings(dp_nccl)
-dp_merge_by_folder(dp_nccl)
 
 # The tests and examples that are written for NCCL link the real one where it is installed.
 find_library(DP_NCCL_LIBRARY NAMES libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_HOME
