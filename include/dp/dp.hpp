@@ -1,6 +1,6 @@
 #pragma once
 
-// Everything but the simulator (dp/sim.hpp) and DLPack (dp/dlpack.hpp).
+// Everything but the simulator (dp/sim.hpp), DLPack (dp/dlpack.hpp) and LibTorch (dp/torch.hpp).
 
 #include "dp/devices.hpp"
 #include "dp/diagnose.hpp"

@@ -1,53 +1,20 @@
-# Compiles each ```cpp block of the manual as a function body, and each ```cpp file block at
-# namespace scope. The context header declares the names that a snippet leaves to the reader.
-
-# Sets `out` to a source file with the snippets of the pages that follow.
-function(dp_collect_snippets out context)
-  set(includes "#include \"${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${context}\"\n")
-  set(code "")
-  set(number 0)
-  foreach(page IN LISTS ARGN)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${page}")
-    file(READ "${page}" rest)
-    while(rest MATCHES "\n```cpp( file)?\n([^`]*(`[^`]+)*)\n```(.*)")
-      set(at_file_scope "${CMAKE_MATCH_1}")
-      set(snippet "${CMAKE_MATCH_2}\n")
-      set(rest "${CMAKE_MATCH_4}")
-      string(REGEX MATCHALL "#include [^\n]*\n" lines "${snippet}")
-      string(JOIN "" includes "${includes}" ${lines})
-      string(REGEX REPLACE "#include [^\n]*" "" snippet "${snippet}")
-      math(EXPR number "${number} + 1")
-      if(NOT at_file_scope)
-        set(snippet "void snippet_${number}() {\n${snippet}}\n")
-      endif()
-      string(APPEND code "namespace manual {\n#line 1 \"${page}, snippet ${number}\"\n${snippet}}\n")
-    endwhile()
-  endforeach()
-  if(number EQUAL 0)
-    message(FATAL_ERROR "There is no snippet in ${ARGN}")
-  endif()
-  cmake_path(GET context STEM name)
-  set(${out} "${CMAKE_CURRENT_BINARY_DIR}/${name}_snippets.cpp" PARENT_SCOPE)
-  file(GENERATE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/${name}_snippets.cpp"
-       CONTENT "${includes}${code}")
-endfunction()
-
-# Adds a test that compiles them. Snippets leave results unused, so warnings are off.
-function(dp_add_snippet_test name context)
-  dp_collect_snippets(source ${context} ${ARGN})
-  string(REPLACE "." "_" target "dp_${name}")
-  add_library(${target} OBJECT EXCLUDE_FROM_ALL "${source}")
-  target_compile_options(${target} PRIVATE -O0 -w)
-  set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  add_test(NAME ${name} COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}"
-                                --config $<CONFIG> --target ${target})
-  set_tests_properties(${name} PROPERTIES RESOURCE_LOCK build)
-endfunction()
+# The manual against the code. LibTorch's page is compiled with the adapter's tests.
+include(Snippets.cmake)
 
 dp_glob(pages "${PROJECT_SOURCE_DIR}/README.md" "${PROJECT_SOURCE_DIR}/docs/*.md")
 list(FILTER pages EXCLUDE REGEX "/libtorch\\.md$")
 if(NOT DP_WITH_CUDA)
   list(FILTER pages EXCLUDE REGEX "/from-nccl\\.md$")
 endif()
-dp_add_snippet_test(docs context.hpp ${pages})
+dp_collect_snippets(source context.hpp ${pages})
+add_library(dp_docs OBJECT EXCLUDE_FROM_ALL "${source}")
 target_link_libraries(dp_docs PRIVATE dp_test_support)
+# Snippets leave results unused.
+target_compile_options(dp_docs PRIVATE -O0 -w)
+set_target_properties(dp_docs PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_test(NAME docs COMMAND "${CMAKE_COMMAND}" --build "${PROJECT_BINARY_DIR}" --config $<CONFIG>
+                           --target dp_docs)
+set_tests_properties(docs PROPERTIES RESOURCE_LOCK build)
+
+add_test(NAME docs.reference COMMAND "${CMAKE_COMMAND}" "-DSOURCE_DIR=${PROJECT_SOURCE_DIR}"
+                                     -P "${CMAKE_CURRENT_SOURCE_DIR}/reference.cmake")

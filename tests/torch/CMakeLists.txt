@@ -3,7 +3,13 @@ dp_require_catch2()
 dp_glob(sources *.cpp)
 dp_add_torch_program(dp_torch_tests ${sources})
 target_link_libraries(dp_torch_tests PRIVATE Catch2::Catch2WithMain)
+
+# The manual's snippets share the tests' unit, which has parsed LibTorch's headers already.
+include("${PROJECT_SOURCE_DIR}/tests/docs/Snippets.cmake")
+dp_collect_snippets(snippets torch_context.hpp "${PROJECT_SOURCE_DIR}/docs/libtorch.md")
+target_sources(dp_torch_tests PRIVATE "${snippets}")
 dp_merge_by_folder(dp_torch_tests)
+set_source_files_properties("${snippets}" PROPERTIES UNITY_GROUP torch)
 
 function(dp_add_torch_cases rig filter)
   add_test(NAME torch.${rig} COMMAND dp_torch_tests "${filter}" --colour-mode none)

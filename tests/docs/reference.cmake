@@ -1,0 +1,41 @@
+# Fails unless docs/reference.md has each type, alias, function, constant and enumerator that a
+# header declares outside dp::detail, and that header's name.
+cmake_minimum_required(VERSION 3.22)
+
+file(READ "${SOURCE_DIR}/docs/reference.md" page)
+file(GLOB_RECURSE headers RELATIVE "${SOURCE_DIR}/include" "${SOURCE_DIR}/include/*.hpp")
+list(FILTER headers EXCLUDE REGEX "/detail/")
+
+set(count 0)
+foreach(header IN LISTS headers)
+  file(READ "${SOURCE_DIR}/include/${header}" text)
+  string(REGEX REPLACE "//[^\n]*" "" text "${text}")
+  string(REPLACE ";" " " text "${text}")
+  # clang-format leaves a brace and two spaces where a namespace ends, unless that has one line.
+  string(REGEX REPLACE "\nnamespace [a-z:]* {\n[^\n]*\n}\n" "" text "${text}")
+  string(REPLACE "\n}  \n" "\n@\n" text "${text}")
+  string(REGEX REPLACE "\nnamespace (dp::)?detail[^@]*@" "" text "${text}")
+  if(NOT text MATCHES "\nnamespace dp(::sim)? {(.*)")
+    continue()
+  endif()
+  set(text "${CMAKE_MATCH_2}")
+
+  string(REGEX MATCHALL "\n(class|struct|using) [A-Z][A-Za-z]*" types "${text}")
+  string(REGEX MATCHALL "\n[^ \n#][^\n(={]* [a-z_]+( = |[({])" functions "${text}")
+  list(FILTER functions EXCLUDE REGEX "^\n(template|namespace)")
+  set(names ${types} ${functions})
+  list(TRANSFORM names REPLACE "^[^@]* ([A-Za-z_]+)( = |[({])?$" "\\1")
+  string(REGEX MATCHALL "enum class [^}]*" enums "${text}")
+  string(REGEX REPLACE "enum class|: std::uint8_t" "" enums "${enums}")
+  string(REGEX MATCHALL "[A-Za-z][A-Za-z0-9_]*" enumerators "${enums}")
+
+  foreach(name IN LISTS header names enumerators)
+    math(EXPR count "${count} + 1")
+    if(NOT page MATCHES "[`:<]${name}[`:(<>{]")
+      message(SEND_ERROR "docs/reference.md lacks ${name}, of ${header}")
+    endif()
+  endforeach()
+endforeach()
+if(count LESS 200)
+  message(FATAL_ERROR "Only ${count} names were found, so the headers were not understood")
+endif()
