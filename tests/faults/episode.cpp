@@ -122,6 +122,9 @@ class Episode {
       demand(machine_.idle(), "a call returned with work in flight");
       const bool by_nccl = after[Transport::nccl].bytes > before[Transport::nccl].bytes;
       const bool blind = by_nccl && reduces(trial.call().op) && oracle_.nccl_may_lie();
+      const bool verified = after.verified_operations > before.verified_operations;
+      demand(!verified || !by_nccl || trial.demand() != Demand::fold_to_one,
+             "a reduction that cannot be checked counts as verified");
       expect_none(blind ? trial.disagreement() + trial.damage(true) : trial.wrong_results());
       ++tally_[blind ? "operations checked for agreement only" : "operations checked in full"];
       for (const Transport transport : all_transports) {

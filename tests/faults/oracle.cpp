@@ -56,6 +56,8 @@ bool Oracle::excuses_unrecoverable(Demand demand) const {
   if (!peers || demand == Demand::proofs) return false;
   // A link that passes its own proof and then hangs NCCL's looks like a fault of NCCL.
   if (proofs_met_hangs_) return true;
+  const bool may_fold_to_one = demand == Demand::fold_to_one || demand == Demand::float8;
+  if (may_fold_to_one && options_.verify_every != 0) return true;
   // Later, NCCL's hang can be aborted, and then the host must take over.
   return options_.transports.front() != Transport::nccl || !may_use(Transport::staged) ||
          !nccl_is_sound(Demand::star, true) || !nccl_is_sound(demand, true);

@@ -12,11 +12,12 @@ namespace dp::test {
 
 /// What a call asks of the transports.
 enum class Demand : std::uint8_t {
-  proofs,      ///< Construction or reprobe().
-  nothing,     ///< No byte passes between ranks.
-  collective,  ///< NCCL needs only its ring.
-  star,        ///< One rank exchanges bytes with each other one.
-  float8,      ///< A reduction that NCCL offers only on recent GPUs.
+  proofs,       ///< Construction or reprobe().
+  nothing,      ///< No byte passes between ranks.
+  collective,   ///< NCCL needs only its ring.
+  star,         ///< One rank exchanges bytes with each other one.
+  fold_to_one,  ///< A collective too, which verification takes away from NCCL.
+  float8,       ///< A reduction that NCCL offers only on recent GPUs.
 };
 
 /// Which errors and fallbacks a scenario's faults excuse, worked out without asking dp.

@@ -28,7 +28,6 @@ TEST_CASE("verification blames the hop that lied, and not those behind it", "[fa
 }
 
 TEST_CASE("verification catches NCCL, and finds the link that it used", "[faults]") {
-  // A reduction to one rank leaves nothing to compare.
   Spec spec{GENERATE(Op::broadcast, Op::scatter, Op::gather, Op::all_gather, Op::all_reduce)};
   spec.in_place = GENERATE(false, true);
   const bool link = GENERATE(false, true);
@@ -36,6 +35,18 @@ TEST_CASE("verification catches NCCL, and finds the link that it used", "[faults
   scene.options.verify_every = 1;
   CHECK(scene.run(spec) == "p2p");
   CHECK(scene.fallbacks() == (link ? "nccl-corrupt, peer-corrupt 0-1" : "nccl-corrupt"));
+}
+
+TEST_CASE("a verified reduction to one rank avoids NCCL, which nothing could check", "[faults]") {
+  Spec spec{GENERATE(Op::reduce, Op::reduce_scatter)};
+  spec.in_place = GENERATE(false, true);
+  Scene scene("gtx1080ti-x2", "peer-corrupt@3");
+  scene.options.verify_every = 2;
+  CHECK(scene.run(spec) == "p2p");
+  CHECK(scene.run(spec) == "nccl");
+  CHECK(scene.run(spec) == "staged");
+  CHECK(scene.fallbacks() == "peer-corrupt 0-1, nccl-unsafe");
+  CHECK(scene.report().verified_operations == 2);
 }
 
 TEST_CASE("verifying every Nth call leaves the others unchecked", "[faults]") {

@@ -17,12 +17,18 @@ TEST_CASE("verification passes every healthy operation", "[suite]") {
         for (const Spec& like : {Spec{}, strided, from_host}) {
           for (const Exercise& exercise : every_exercise(rig, like)) {
             INFO(to_string(exercise.spec()));
+            const Report before = careful.report();
             exercise.run(careful);
             CHECK(exercise.errors() == "");
-            exercise.expect(meter);
+            exercise.expect(meter, 1, true);
+            const Op op = exercise.spec().op;
+            const bool blind =
+                (op == Op::reduce || op == Op::reduce_scatter) &&
+                careful.report()[Transport::nccl].bytes > before[Transport::nccl].bytes;
+            CHECK(careful.report().verified_operations - before.verified_operations ==
+                  (blind ? 0 : 1));
           }
         }
-        CHECK(careful.report().verified_operations == careful.report().operations);
       },
       on_real_gpus() ? Breadth::few : Breadth::every);
 }

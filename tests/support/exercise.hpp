@@ -94,7 +94,7 @@ class Exercise {
   /// Empty if no byte has changed since the latest refill.
   std::string changes() const;
   /// Has the meter check the traffic of that many runs.
-  void expect(Meter& meter, std::uint64_t runs = 1) const;
+  void expect(Meter& meter, std::uint64_t runs = 1, bool verified = false) const;
 
  private:
   /// An argument: a buffer or, in place, a slice of one.

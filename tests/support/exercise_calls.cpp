@@ -49,7 +49,7 @@ bool Exercise::possible() const {
   return once.need == Need::ring || once.between_ranks.most == 0 || routes().joined;
 }
 
-void Exercise::expect(Meter& meter, std::uint64_t runs) const {
+void Exercise::expect(Meter& meter, std::uint64_t runs, bool verified) const {
   if (spec_.op == Op::broadcast && spec_.root == Spec::host) {
     meter.expect_broadcast(Device::host(), traffic().local.most, runs);
     return;
@@ -59,6 +59,7 @@ void Exercise::expect(Meter& meter, std::uint64_t runs) const {
     *amount = {amount->least * runs, amount->most * runs};
   }
   all.operations = runs;
+  if (verified && reduces(spec_.op) && spec_.op != Op::all_reduce) all.need = Need::checked_fold;
   meter.expect(all);
 }
 

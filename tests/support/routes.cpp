@@ -73,6 +73,10 @@ Routes::Routes(const Rig& rig, const std::vector<Transport>& transports, Need ne
   }
   const std::size_t islands = std::set<int>(island.begin(), island.end()).size();
 
+  if (need == Need::checked_fold) {
+    nccl_works &= !allowed(Transport::staged) && !(allowed(Transport::p2p) && islands == 1);
+  }
+
   joined = ranks == 1;
   for (auto next = transports.begin(); next != transports.end() && !joined; ++next) {
     if (*next == Transport::nccl) {

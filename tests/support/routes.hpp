@@ -12,8 +12,9 @@ namespace dp::test {
 /// What NCCL must be able to do for an operation.
 enum class Need : std::uint8_t {
   ring,
-  star,    ///< Connect one rank to each other one, which it may lack the peer slots for.
-  float8,  ///< Reduce 8-bit floats.
+  star,          ///< Connect one rank to each other one, which it may lack the peer slots for.
+  float8,        ///< Reduce 8-bit floats.
+  checked_fold,  ///< Let a reduction to one rank be verified. It cannot, so it is the last resort.
 };
 
 /// What should carry bytes between a rig's ranks, worked out from the machine without asking dp.

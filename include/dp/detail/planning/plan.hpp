@@ -45,6 +45,9 @@ struct Traffic {
   std::uint64_t total() const {
     return std::accumulate(transports.begin(), transports.end(), host + local);
   }
+  std::uint64_t operator[](Transport transport) const {
+    return transports.at(static_cast<std::size_t>(transport));
+  }
   std::uint64_t& operator[](Transport transport) {
     return transports.at(static_cast<std::size_t>(transport));
   }

@@ -22,6 +22,11 @@ inline bool needs_sends(const Request& request, int ranks) {
   return ranks > 2 && !request.flows.empty() && request.flows.front().targets.size() == 1;
 }
 
+/// Whether each result has one owner, so that no two ranks can compare theirs.
+inline bool folds_to_one(const Request& request) {
+  return !request.folds.empty() && request.folds.front().outputs.size() == 1;
+}
+
 inline bool folds_float8(const Request& request) {
   return std::any_of(request.folds.begin(), request.folds.end(), [](const Fold& fold) {
     return std::any_of(fold.sections.begin(), fold.sections.end(),

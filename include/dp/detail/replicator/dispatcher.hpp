@@ -108,7 +108,7 @@ class Dispatcher {
     if (!whole || compiled.generation != network_.generation() ||
         !runner_.can_run(compiled.program, task.request.call)) {
       compiled.generation = 0;
-      runner_.compile(compiled.program, task.request, network_.choose(task.request), verify,
+      runner_.compile(compiled.program, task.request, network_.choose(task.request, verify), verify,
                       progress);
       if (whole) compiled.generation = network_.generation();
     }
@@ -124,9 +124,10 @@ class Dispatcher {
     if (!outcome.failure) {
       entry.succeeded();
       recorder_.carried(plan.traffic);
+      const bool blind = plan.traffic[Transport::nccl] != 0 && folds_to_one(task.request);
       recorder_.update([&](Report& report) {
         ++report.operations;
-        report.verified_operations += verify ? 1 : 0;
+        report.verified_operations += verify && !blind ? 1 : 0;
         report.last_operation = task.request.name;
         report.last_route = plan.route;
       });

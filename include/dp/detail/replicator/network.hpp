@@ -47,8 +47,12 @@ class Network {
   }
 
   /// The routes for a request, or null for NCCL. Throws TransferError if there is no way.
-  const Routes* choose(const Request& request) const {
-    return crosses_ranks(request) ? choose(request.call, nccl_unfit(request)) : &routes_;
+  const Routes* choose(const Request& request, bool verify) const {
+    if (!crosses_ranks(request)) return &routes_;
+    // Nothing that NCCL does for such a reduction can be checked, and every hop of dp's own can.
+    const bool joined = allowed(Transport::staged) || routes_.connected();
+    if (verify && folds_to_one(request) && joined) return &routes_;
+    return choose(request.call, nccl_unfit(request));
   }
   void check_connected(const char* call) const {
     if (ranks_.size() > 1) choose(call, nullptr);
@@ -246,6 +250,7 @@ class Network {
 
   std::string p2p_summary() const {
     if (!allowed(Transport::p2p)) return why_not_allowed(Transport::p2p);
+    if (ranks_.size() == 1) return "there is one rank";
     if (routes_.connected()) return "peer links join all ranks";
     const LinkReport* broken =
         links_.find({LinkState::refused, LinkState::failed, LinkState::corrupt,
