@@ -77,18 +77,20 @@ void add_stopped_step(const Case& c, const Mishap& mishap) {
   const std::string& step = mishap.step.name;
   const bool stuck = mishap.kind == Mishap::Kind::silent || mishap.kind == Mishap::Kind::died;
   if (mishap.kind == Mishap::Kind::no_device) return add_no_device(c, mishap);
-  if (step == "nccl" || step == "library") return;  // See check_nccl.
   const bool vital = step == "cuda" || step == "staged";
-  if (vital && !stuck) {
+  if (mishap.kind == Mishap::Kind::gpu_failed || (vital && !stuck)) {
     add_error(c, "gpu-failed", mishap);
     return;
   }
-  const std::string doing = step == "cuda"     ? "starting CUDA"
-                            : step == "nvml"   ? "asking NVML"
-                            : step == "staged" ? "copying through the host"
-                            : step == "p2p"    ? "running the operations over peer links"
-                            : step == "exit"   ? "ending the probe's process"
-                                               : "proving link " + step;
+  if (is_fatal_nccl(mishap)) return;  // See check_nccl.
+  const std::string doing = step == "cuda"      ? "starting CUDA"
+                            : step == "nvml"    ? "asking NVML"
+                            : step == "staged"  ? "copying through the host"
+                            : step == "p2p"     ? "running the operations over peer links"
+                            : step == "library" ? "loading NCCL"
+                            : step == "nccl"    ? "running the operations over NCCL"
+                            : step == "exit"    ? "ending the probe's process"
+                                                : "proving link " + step;
   const bool silent = mishap.kind == Mishap::Kind::silent;
   Finding& finding =
       c.add(vital || step == "p2p" ? Severity::error : Severity::warning,

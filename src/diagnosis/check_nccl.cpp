@@ -129,7 +129,7 @@ void check_nccl(const Case& c) {
     }
   }
   for (const Mishap& mishap : c.evidence.mishaps) {
-    if (mishap.step.name != "nccl" && mishap.step.name != "library") continue;
+    if (!is_fatal_nccl(mishap)) continue;
     Finding& finding = c.add(Severity::warning, "nccl-fatal",
                              nccl_name(c.result.versions) + " takes its process down with it");
     finding.evidence = {mishap.what};

@@ -195,7 +195,8 @@ void check_operations(const Case& c) {
     }
   }
   const auto broke_off = [](const Mishap& mishap) {
-    return mishap.step.name == "staged" || mishap.step.name == "p2p";
+    return mishap.kind == Mishap::Kind::gpu_failed || mishap.step.name == "staged" ||
+           mishap.step.name == "p2p";
   };
   const auto& mishaps = c.evidence.mishaps;
   c.result.verified =

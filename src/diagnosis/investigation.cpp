@@ -101,7 +101,7 @@ class Investigation {
     evidence_.fallbacks.push_back(fallback);
   }
   void take(const Mishap& mishap) {
-    if (mishap.kind == Mishap::Kind::wrecked || is_vital(mishap.step)) {
+    if (mishap.kind == Mishap::Kind::wrecked || is_vital(mishap)) {
       stop_ = mishap;
       return;
     }
@@ -109,8 +109,9 @@ class Investigation {
     evidence_.mishaps.push_back(mishap);
   }
 
-  static bool is_vital(const ProbeStep& step) {
-    return step.name == "cuda" || step.name == "staged";
+  static bool is_vital(const Mishap& mishap) {
+    return mishap.kind == Mishap::Kind::gpu_failed || mishap.step.name == "cuda" ||
+           mishap.step.name == "staged";
   }
 
   LinkReport* tried(Device a, Device b) {
@@ -131,7 +132,8 @@ class Investigation {
   /// Shuns a link or drops a step, so that the next probe gets further. False if none can.
   bool get_past(const Mishap& mishap) {
     const std::vector<Device>& ends = mishap.step.name == "p2p" ? mishap.devices : mishap.step.link;
-    if (ends.size() == 2 && !ends[0].is_host() && !ends[1].is_host() && shun(ends[0], ends[1])) {
+    if (!is_vital(mishap) && ends.size() == 2 && !ends[0].is_host() && !ends[1].is_host() &&
+        shun(ends[0], ends[1])) {
       const std::string reason = mishap.what.substr(0, mishap.what.find(". "));
       take(LinkReport{std::min(ends[0], ends[1]),
                       std::max(ends[0], ends[1]),
@@ -144,7 +146,7 @@ class Investigation {
     }
     evidence_.mishaps.push_back(mishap);
     const auto& done = request_.done;
-    if (is_vital(mishap.step) || std::count(done.begin(), done.end(), mishap.step.name) != 0) {
+    if (is_vital(mishap) || std::count(done.begin(), done.end(), mishap.step.name) != 0) {
       return false;
     }
     request_.done.push_back(mishap.step.name);

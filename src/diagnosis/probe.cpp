@@ -30,7 +30,7 @@ class Probe {
       try_transport(Transport::p2p);
       try_transport(Transport::nccl);
     }
-    if (!driver_.ledger().wrecked()) tell_(ProbeEnd{});
+    if (!failed_for_good_ && !driver_.ledger().wrecked()) tell_(ProbeEnd{});
   }
 
  private:
@@ -48,6 +48,11 @@ class Probe {
     } catch (const Error& error) {
       failed_for_good_ = driver_.ledger().wrecked();
       if (failed_for_good_) mishap.kind = Mishap::Kind::wrecked;
+      const bool lost = failed_for_good_ && error.code() == cuda_code::unknown;
+      if (lost || dynamic_cast<const OutOfMemory*>(&error) != nullptr) {
+        mishap.kind = Mishap::Kind::gpu_failed;
+        failed_for_good_ = true;
+      }
       if (const auto* missing = dynamic_cast<const NoDevice*>(&error)) {
         mishap.kind = Mishap::Kind::no_device;
         mishap.cause = missing->cause();

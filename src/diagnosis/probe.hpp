@@ -52,7 +52,14 @@ struct TransportTrial {
 
 /// A step that threw, or never ended.
 struct Mishap {
-  enum class Kind : std::uint8_t { no_device, error, wrecked, silent, died };
+  enum class Kind : std::uint8_t {
+    no_device,
+    gpu_failed,  ///< It is lost or full, which is no fault of the step's link or transport.
+    error,
+    wrecked,
+    silent,
+    died,
+  };
 
   ProbeStep step;
   Kind kind = Kind::error;
@@ -60,6 +67,12 @@ struct Mishap {
   std::vector<Device> devices;
   NoDevice::Cause cause = NoDevice::Cause::other;
 };
+
+/// Whether NCCL ended the probe's process, or its use of CUDA.
+inline bool is_fatal_nccl(const Mishap& mishap) {
+  return (mishap.step.name == "nccl" || mishap.step.name == "library") &&
+         mishap.kind >= Mishap::Kind::wrecked;
+}
 
 struct ProbeEnd {};
 

@@ -206,6 +206,10 @@ TEST_CASE("Each other fault has its own first finding", "[diagnose]") {
            {"peer-error", "peer-error", Health::degraded, "error 205"},
            {"no-pinned", "staging-pageable", Health::degraded, "ulimit -l"},
            {"oom", "gpu-failed", Health::unusable, "out of memory"},
+           {"oom@17", "gpu-failed", Health::unusable, "no room"},
+           {"oom@29", "gpu-failed", Health::unusable, "no room"},
+           {"device-lost:1@17", "gpu-failed", Health::unusable, "Xid"},
+           {"device-lost:1@29", "gpu-failed", Health::unusable, "Xid"},
            {"device-lost:1", "gpu-failed", Health::unusable, "Xid"}}) {
     CAPTURE(row.fault);
     const Diagnosis diagnosis = diagnose_preset("gtx1080ti-x2", row.fault);
