@@ -63,26 +63,6 @@ std::vector<std::string> matrix_words(std::string_view line) {
   return words;
 }
 
-std::vector<MatrixLine> matrix_lines(std::string_view raw) {
-  std::string bytes(raw);
-  bytes.erase(std::remove(bytes.begin(), bytes.end(), '\0'), bytes.end());  // As in UTF-16.
-  std::vector<MatrixLine> lines;
-  std::string_view text = bytes;
-  for (std::size_t number = 1; !text.empty(); ++number) {
-    const std::size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    const std::vector<std::string> words = matrix_words(text.substr(0, end));
-    text.remove_prefix(end);
-    text.remove_prefix(text.substr(0, 2) == "\r\n" ? 2 : std::min<std::size_t>(text.size(), 1));
-    for (auto word = words.begin(); word != words.end(); ++word) {
-      const std::optional<int> gpu = number_after("GPU", *word);
-      if (!gpu) continue;
-      lines.push_back({number, *gpu, {word, words.end()}});
-      break;
-    }
-  }
-  return lines;
-}
-
 std::optional<Link> matrix_cell(const std::string& word) {
   if (word == "SOC") return Link{LinkKind::sys, 0, false};
   for (const LinkKind kind : {LinkKind::self, LinkKind::pix, LinkKind::pxb, LinkKind::phb,
@@ -101,6 +81,42 @@ bool is_peer_status(const MatrixLine& row) {
     if (row.words.size() > 2 && row.words[2] == status) return true;
   }
   return false;
+}
+
+/// Whether what follows "GPU0 X" is a link or an affinity, unlike in "GPU0: X server".
+bool goes_on_as_row(const MatrixLine& row) {
+  if (row.words.size() < 3) return true;
+  const std::string& word = row.words[2];
+  return matrix_cell(word) || word == "N" || word.front() <= '9';
+}
+
+/// Where a row or the header starts, though a host's name before it may look like a GPU's.
+std::optional<std::size_t> matrix_start(const std::vector<std::string>& words) {
+  std::optional<std::size_t> start;
+  for (std::size_t i = 0; i < words.size(); ++i) {
+    if (!number_after("GPU", words[i])) continue;
+    if (i + 1 < words.size() && matrix_cell(words[i + 1])) return i;
+    if (!start || words[i] == "GPU0") start = i;
+  }
+  return start;
+}
+
+std::vector<MatrixLine> matrix_lines(std::string_view raw) {
+  std::string bytes(raw);
+  bytes.erase(std::remove(bytes.begin(), bytes.end(), '\0'), bytes.end());  // As in UTF-16.
+  std::vector<MatrixLine> lines;
+  std::string_view text = bytes;
+  for (std::size_t number = 1; !text.empty(); ++number) {
+    const std::size_t end = std::min(text.find_first_of("\r\n"), text.size());
+    const std::vector<std::string> words = matrix_words(text.substr(0, end));
+    text.remove_prefix(end);
+    text.remove_prefix(text.substr(0, 2) == "\r\n" ? 2 : std::min<std::size_t>(text.size(), 1));
+    if (const std::optional<std::size_t> start = matrix_start(words)) {
+      const auto word = words.begin() + static_cast<std::ptrdiff_t>(*start);
+      lines.push_back({number, number_after("GPU", *word).value_or(0), {word, words.end()}});
+    }
+  }
+  return lines;
 }
 
 std::size_t count_columns(const MatrixLine& header) {
@@ -203,12 +219,16 @@ Topology parse_topology(std::string_view text) {
   const std::vector<MatrixLine> lines = matrix_lines(text);
   std::optional<Topology> found;
   bool peer_status = false;
+  const bool sure = std::any_of(lines.begin(), lines.end(), [](const MatrixLine& line) {
+    return line.starts_matrix() && goes_on_as_row(line);
+  });
   for (std::size_t i = 0; i < lines.size(); ++i) {
     if (!lines[i].starts_matrix()) continue;
     if (is_peer_status(lines[i])) {
       peer_status = true;
       continue;
     }
+    if (sure && !goes_on_as_row(lines[i])) continue;
     Topology topology = read_matrix(lines, i);
     if (found && !same_links(*found, topology)) {
       refuse_matrix(lines[i - 1].number, "a second, different matrix starts here; keep only one");

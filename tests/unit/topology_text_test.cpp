@@ -58,6 +58,11 @@ TEST_CASE("However it was pasted, it is the same machine", "[topology]") {
       changed("\n", "\n\n    "),
       changed("\n", "\n> "),
       changed("\n", "\n[node1 12:00:01] "),
+      "gpu01: " + changed("\n", "\ngpu01: "),
+      "gpu0: " + changed("\n", "\ngpu0: "),
+      "root@gpu1:~# nvidia-smi topo -m" + clean_matrix,
+      clean_matrix + "GPU0: X server runs here",
+      "GPU0 is new.\nGPU0 x GPU1 hangs.\n" + clean_matrix,
       changed("SYS", "SOC"),
       changed("\t0-7", "\t\t"),
       changed("\tGPU0", "\t\x1b[4mGPU0"),
@@ -102,6 +107,7 @@ TEST_CASE("A broken matrix is refused by line or limit", "[topology]") {
   check_matrix_refused(clean_matrix.substr(clean_matrix.find('\n')), "line 2: the matrix is trunc");
   check_matrix_refused(changed("\tGPU2", ""), "line 4: the header is truncated");
   check_matrix_refused(changed("GPU1\tNV12", "GPU1\tNV1"), "line 3: the matrix is asymmetric");
+  check_matrix_refused(changed("X \tNV12", "X \tNW12"), "line 2: column GPU1 has \"NW12\"");
   check_matrix_refused(changed("PXB", "PZB"), "line 3: column GPU2 has \"PZB\"");
   check_matrix_refused(changed("GPU1\tNV12\t", "GPU1\t"), "line 3");
   check_matrix_refused(clean_matrix + changed("PXB", "PIX"), "line 5: a second, different");
