@@ -19,13 +19,12 @@ int count_code(Cause cause) {
     case Cause::no_hardware:
     case Cause::mask_empty:
     case Cause::mask_invalid:
+    case Cause::other:  // As in MIG mode without a compute instance.
       return cuda_code::no_device;
     case Cause::forked:
       return cuda_code::not_initialised;
     case Cause::not_ready:
       return cuda_code::system_not_ready;
-    case Cause::other:
-      return operating_system_error;
     default:
       return 0;
   }

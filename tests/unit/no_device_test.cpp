@@ -38,7 +38,7 @@ TEST_CASE("Each cause of a missing GPU has its own remedy", "[unit][no_device]")
       {Cause::too_few_devices,
        "devices[1] is GPU 2, but this process sees only 1 GPU, numbered from 0. "
        "CUDA_VISIBLE_DEVICES is"},
-      {Cause::other, "nvidia-smi"},
+      {Cause::other, "MIG mode has a compute instance"},
   };
   for (const auto& row : cases) {
     CAPTURE(row.second);
@@ -52,6 +52,14 @@ TEST_CASE("Each cause of a missing GPU has its own remedy", "[unit][no_device]")
       if (row.first == Cause::not_ready) CHECK(error.code() == 802);
     }
   }
+}
+
+TEST_CASE("An error that dp cannot explain is still given, with a first step",
+          "[unit][no_device]") {
+  const sim::Machine machine("k80-x4");
+  machine.fail_call(1);
+  CHECK_THROWS_WITH(device_count(machine.backend()),
+                    ContainsSubstring("cudaGetDeviceCount") && ContainsSubstring("nvidia-smi"));
 }
 
 TEST_CASE("Devices are counted, and none is an error", "[unit][no_device]") {
