@@ -12,8 +12,8 @@ namespace {
 
 /// Simulated GPU memory is host memory, so beyond this it only keeps time.
 constexpr std::uint64_t most_simulated_bytes = std::uint64_t{2} << 30;
-/// And beyond this in all, unless there are faults: it would take minutes.
-constexpr std::uint64_t most_simulated_work = std::uint64_t{8} << 30;
+/// And beyond this in all, unless there are faults: it would take too long.
+constexpr std::uint64_t most_simulated_work = std::uint64_t{4} << 30;
 
 TensorList read_model(const std::string& path) try {
   TensorList model;
@@ -189,9 +189,10 @@ int run_bench(Common common, const BenchArguments& arguments) {
   sweep.warmups = arguments.warmups.value_or(target.simulated() ? 0 : 5);
   sweep.iterations = arguments.iterations.value_or(target.simulated() ? 1 : 20);
   sweep.devices = target.devices();
-  const auto& named = arguments.transports;
+  const std::vector<Transport> named =
+      arguments.transports.empty() ? Options().transports : arguments.transports;
   for (const Transport transport : all_transports) {
-    if (named.empty() || std::count(named.begin(), named.end(), transport) != 0) {
+    if (std::count(named.begin(), named.end(), transport) != 0) {
       sweep.columns.push_back({transport, "", {}});
     }
   }

@@ -21,6 +21,7 @@ using Json = nlohmann::ordered_json;
 
 inline constexpr int exit_unusable = 2;
 inline constexpr int exit_usage = 64;
+inline constexpr int exit_interrupted = 130;
 
 /// Wrong usage or unreadable input.
 struct UsageError : std::runtime_error {

@@ -38,6 +38,7 @@ Json links_json(const std::vector<LinkReport>& links) {
     entry["state"] = to_string(link->state);
     entry["reason"] = link->reason;
     entry["bytes_per_second"] = link->bytes_per_second > 0 ? Json(link->bytes_per_second) : Json();
+    entry["slow"] = link->slow;
   }
   return list;
 }

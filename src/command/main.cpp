@@ -164,7 +164,7 @@ void add_commands(CLI::App& app, Arguments& a) {
       bench, "--op", a.bench.operations, all_collectives,
       "Some of broadcast, scatter, gather, all_gather, reduce, all_reduce and reduce_scatter");
   add_names(bench, "--transports", a.bench.transports, all_transports,
-            "Some of nccl, p2p and staged");
+            "Some of nccl, p2p and staged. Default: DP_TRANSPORTS, or all");
   add_file(bench, "--model", a.bench.model,
            "A tensor list with the columns dtype and shape, in place of the sizes")
       ->excludes(least, most, factor);

@@ -63,6 +63,7 @@ int run_stress(const Common& common, const StressArguments& arguments) {
   body["journal"] = ramp.journal;
   Json stages = Json::array();
   bool right = true;
+  bool stopped = false;
   ramp.begun = [&](const RampStage& stage) {
     Json& entry = stages.emplace_back();
     entry["devices"] = devices_json(stage.devices);
@@ -91,13 +92,11 @@ int run_stress(const Common& common, const StressArguments& arguments) {
     run_ramp(ramp, options);
   } catch (const Error& error) {
     if (stages.empty()) throw;
-    if (stress_interrupted != 0) {
-      if (!common.json) std::cout << "stopped\n";
-      throw UsageError("interrupted");
-    }
     right = false;
-    body["error"] = without_call(error.what());
-    if (!common.json) std::cout << "FAILED\n" << wrapped("", without_call(error.what()));
+    stopped = stress_interrupted != 0;
+    const std::string cause = stopped ? "interrupted" : without_call(error.what());
+    body["error"] = cause;
+    if (!common.json) std::cout << (stopped ? "stopped\n" : "FAILED\n" + wrapped("", cause));
   }
   body["passed"] = right;
   body["stages"] = stages;
@@ -106,9 +105,10 @@ int run_stress(const Common& common, const StressArguments& arguments) {
     target.print_json("stress", body);
   } else {
     for (const std::string& warning : warnings) std::cout << wrapped("fallback: ", warning);
-    std::cout << (right ? "The machine stayed up, and each stage ended with the right bytes.\n"
-                        : "Next: " + afterwards + "\n");
+    if (right) std::cout << "The machine stayed up, and each stage ended with the right bytes.\n";
+    if (!right && !stopped) std::cout << "Next: " << afterwards << '\n';
   }
+  if (stopped) return exit_interrupted;
   return right ? 0 : exit_unusable;
 }
 

@@ -50,7 +50,9 @@ void print_matrix(const Report& report) {
 
 void print_legend(const Report& report) {
   std::map<std::pair<char, std::string>, std::vector<std::string>> groups;
+  std::vector<std::string> slow;
   for (const LinkReport& link : report.links) {
+    if (link.slow) slow.push_back(pair_text(link.a, link.b));
     groups[{mark_of(link.state), std::string(to_string(link.state))}].push_back(
         pair_text(link.a, link.b));
   }
@@ -66,6 +68,7 @@ void print_legend(const Report& report) {
                                             (mark == '!' ? "; dp doctor says why" : ""));
     }
   }
+  if (!slow.empty()) std::cout << wrapped("  ", "slower than the host: " + some_of(slow));
 }
 
 void print_text(const Target& target, const Survey& survey) {
@@ -152,7 +155,6 @@ int run_topo(const Common& common, const TopoArguments& arguments) {
   Survey survey{bench.report(),
                 std::string(to_string(arguments.operation)) + " of " + bytes_text(arguments.bytes),
                 plan.substr(start, plan.find('\n') - start)};
-  if (devices.size() == 1) survey.report[Transport::p2p].reason = "there is one rank";
   for (LinkReport& link : survey.report.links) {
     for (const LinkReport& hung : target.hung()) {
       if (std::minmax(link.a, link.b) != std::minmax(hung.a, hung.b)) continue;

@@ -44,3 +44,8 @@ json(GET results/1/bytes 160)
 
 dp(0 bench --simulate gtx1080ti-x2 -b 1G --op broadcast --transports p2p)
 says(out "broadcast 1 GiB .*Not checked")
+
+set(launcher env DP_TRANSPORTS=staged)
+dp(0 bench --simulate k80-x4 -e 1K --op broadcast --json)
+json(LENGTH results 1)
+json(GET results/0/transport staged)

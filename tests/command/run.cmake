@@ -5,12 +5,13 @@ set(machines "${CMAKE_CURRENT_LIST_DIR}/machines")
 file(REMOVE_RECURSE "${WORK}")
 file(MAKE_DIRECTORY "${WORK}")
 
-# Runs dp, checks its exit status, and sets `out` and `err`. The file `input`, if set, is its input.
+# Runs dp, checks its exit status, and sets `out` and `err`. The file `input`, if set, is its input,
+# and the command `launcher` starts it.
 function(dp status)
   if(NOT input)
     set(input /dev/null)
   endif()
-  execute_process(COMMAND "${DP}" ${ARGN} WORKING_DIRECTORY "${WORK}" INPUT_FILE "${input}"
+  execute_process(COMMAND ${launcher} "${DP}" ${ARGN} WORKING_DIRECTORY "${WORK}" INPUT_FILE "${input}"
                   RESULT_VARIABLE result OUTPUT_VARIABLE out ERROR_VARIABLE err)
   list(JOIN ARGN " " call)
   if(NOT result STREQUAL status)

@@ -20,3 +20,8 @@ json(LENGTH stages/3/devices 4)
 json(GET stages/3/seconds "0\\.[345].*")
 dp(0 doctor --simulate rtx2080ti-x4 --journal "it's.journal" --json)
 json(GET findings/0/severity note)
+
+set(launcher timeout --preserve-status --signal INT 2)
+dp(130 stress --simulate k80-x16 --duration 24h --json)
+json(GET error interrupted)
+json(GET stages/0/devices/0 0)

@@ -25,6 +25,15 @@ unset(input)
 dp(0 topo --simulate gtx1080ti-x2 --fault peer-hang --op all-reduce --size 1k)
 says(out "PHB! 0 of 8.* hung: 0-1.* all_reduce of 1 KiB: staged")
 
+dp(0 topo --simulate k80-x4 --fault peer-slow:2-3)
+says(out "slower than the host: 2-3 ")
+dp(0 topo --simulate k80-x4 --fault peer-slow:0-1 --json)
+json(GET links/0/slow ON)
+json(GET links/1/slow OFF)
+
+dp(0 topo --simulate k80-x1)
+says(out "p2p no: there is one rank")
+
 # A file's name stays text in a graph.
 file(COPY_FILE "${machines}/bug-report.txt" "${WORK}/a\"b.txt")
 dp(0 topo --simulate "a\"b.txt" --dot)
