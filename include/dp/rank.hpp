@@ -27,6 +27,7 @@ struct Message {
 /// with the Nth receive between them. If they disagree, every waiting rank throws Mismatch; if a
 /// rank stays away for Options::caller_timeout, Timeout. Those calls then count as never made, as
 /// does one that is refused at once for its own stream, lists or messages. Nothing is retired.
+/// An exchange of which some messages were delivered throws a TransferError that lists those.
 ///
 /// A rank takes one call at a time, from any thread. The handle keeps the Replicator's resources
 /// alive, and copies are the same rank.
@@ -183,6 +184,7 @@ class Rank {
             Stream stream) const {
     detail::Checker::check_rows(outputs, inputs.size(), {call.call(), "outputs"});
     call.rows = inputs.size();
+    if (call.rows == 0) call.dim = 0;
     // An empty list is a call too, which the others must match.
     std::vector<detail::RankCall> calls(std::max<std::size_t>(call.rows, 1), call);
     for (std::size_t i = 0; i < call.rows; ++i) {
@@ -197,8 +199,22 @@ class Rank {
     postings[0].rank = index_;
     postings[0].work.push_back(engine_->mark(index_, stream, calls.front().call()));
     postings[0].calls = std::move(calls);
-    rendezvous_->wait(*rendezvous_->post(std::move(postings)).front(),
-                      [this](const detail::RankCalls& round) { run(round); });
+    const auto ticket = rendezvous_->post(std::move(postings)).front();
+    try {
+      rendezvous_->wait(*ticket, [this](const detail::RankCalls& round) { run(round); });
+    } catch (const Unrecoverable&) {
+      throw;
+    } catch (const Error& error) {
+      if (ticket->completed().empty()) throw;
+      // Never Timeout or Mismatch: whoever repeated the call would deliver those twice.
+      std::string done;
+      for (const detail::RankCall& call : ticket->completed()) {
+        done += (done.empty() ? "" : "; ") + call.text();
+      }
+      throw TransferError(std::string(error.what()) + " Rank " + std::to_string(index_) +
+                              " must not repeat these messages, which were delivered: " + done,
+                          error.devices(), error.code());
+    }
   }
 
   /// Each rank is in one call, so a round is one collective's rows, or messages.

@@ -59,6 +59,9 @@ struct Transfer {
   int type;
   int reduction = 0;
   int peer = 0;  ///< Or the root.
+
+  /// Whether NCCL carries it out as sends and receives.
+  bool as_messages() const { return kind >= Kind::gather; }
 };
 
 /// An error that has a result of its own.

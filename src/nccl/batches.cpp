@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <stdexcept>
 #include <tuple>
 #include <utility>
@@ -47,23 +48,73 @@ Marks unhindered(const RankCalls& calls) {
   return marks;
 }
 
-/// The sends that keep every call waiting: those that could go but for their receiver, and whose
-/// buffer a later call overwrites. Failing that, those that wait for an earlier call.
-Marks sends_in_the_way(const RankCalls& calls, const Marks& free) {
-  Marks overwritten = unmarked(calls);
-  Marks waiting = overwritten;
+/// The sends that could go but for their receiver, and whose buffer a later call overwrites.
+Marks overwritten_sends(const RankCalls& calls, const Marks& free) {
+  Marks marks = unmarked(calls);
   for (std::size_t rank = 0; rank < calls.size(); ++rank) {
     Claims later;
     for (std::size_t i = calls[rank].size(); i-- > 0;) {
       const RankCall& call = calls[rank][i];
-      if (call.kind == RankCall::Kind::send) {
-        waiting[rank][i] = free[rank][i] == 0 ? 1 : 0;
-        overwritten[rank][i] = free[rank][i] != 0 && later.conflict(call) ? 1 : 0;
+      if (call.kind == RankCall::Kind::send && free[rank][i] != 0 && later.conflict(call)) {
+        marks[rank][i] = 1;
       }
       later.add(call);
     }
   }
-  return any_marked(overwritten) ? overwritten : waiting;
+  return marks;
+}
+
+/// For each message and then each collective, those that it has to wait for, near or far.
+std::vector<std::set<std::size_t>> awaited_by_each(const RankCalls& calls,
+                                                   const Matching& matching) {
+  std::vector<std::vector<std::size_t>> numbers;
+  for (const std::vector<RankCall>& own : calls) numbers.emplace_back(own.size());
+  std::size_t count = 0;
+  for (const Matching::Message& message : matching.messages()) {
+    numbers[message.from][message.send] = numbers[message.to][message.receive] = count++;
+  }
+  for (std::size_t n = 0; n < matching.collectives(); ++n, ++count) {
+    for (int rank = 0; rank < matching.ranks(); ++rank) {
+      numbers[rank][matching.position(n, rank)] = count;
+    }
+  }
+  std::vector<std::set<std::size_t>> near(count);
+  for (std::size_t rank = 0; rank < calls.size(); ++rank) {
+    for (std::size_t i = 0; i < calls[rank].size(); ++i) {
+      for (std::size_t k = 0; k < i; ++k) {
+        if (conflict(calls[rank][k], calls[rank][i]))
+          near[numbers[rank][i]].insert(numbers[rank][k]);
+      }
+    }
+  }
+  std::vector<std::set<std::size_t>> all(count);
+  for (std::size_t start = 0; start < count; ++start) {
+    for (std::vector<std::size_t> open{start}; !open.empty();) {
+      const std::size_t next = open.back();
+      open.pop_back();
+      for (const std::size_t each : near[next]) {
+        if (all[start].insert(each).second) open.push_back(each);
+      }
+    }
+  }
+  return all;
+}
+
+/// The sends that wait for an earlier call, in the circles of calls that wait for nothing else.
+/// Those behind a circle must get what it delivers.
+Marks circling_sends(const RankCalls& calls, const Marks& free) {
+  const Matching matching(calls);
+  const std::vector<std::set<std::size_t>> awaited = awaited_by_each(calls, matching);
+  Marks marks = unmarked(calls);
+  for (std::size_t n = 0; n < matching.messages().size(); ++n) {
+    const Matching::Message& message = matching.messages()[n];
+    const auto waits_too = [&](std::size_t other) { return awaited[other].count(n) != 0; };
+    if (free[message.from][message.send] == 0 &&
+        std::all_of(awaited[n].begin(), awaited[n].end(), waits_too)) {
+      marks[message.from][message.send] = 1;
+    }
+  }
+  return marks;
 }
 
 /// Copies what the marked sends read, and points them at the copies.
@@ -116,7 +167,9 @@ Batches make_batches(RankCalls calls, const CallContext& context, const Backend&
     if (any_marked(wave)) {
       coalesce(take(calls, wave), context, batches);
     } else {
-      copy_aside(calls, sends_in_the_way(calls, free), context, backend, batches);
+      Marks sends = overwritten_sends(calls, free);
+      if (!any_marked(sends)) sends = circling_sends(calls, free);
+      copy_aside(calls, sends, context, backend, batches);
     }
   }
   return batches;

@@ -19,6 +19,11 @@ class Handles {
     return !before(comm, block_.data()) && before(comm, block_.data() + block_.size());
   }
 
+  bool empty() const {
+    const std::lock_guard lock(mutex_);
+    return members_.empty();
+  }
+
   Comm add(Member member) {
     const std::lock_guard lock(mutex_);
     if (members_.size() == block_.size()) {

@@ -3,56 +3,22 @@
 #include <algorithm>
 #include <utility>
 
-#include "nccl/transfers.hpp"
-
 namespace dp::detail::nccl {
-namespace {
-
-/// Null, cudaStreamLegacy or cudaStreamPerThread, which CUDA orders against other streams too.
-bool is_default(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) <= 2; }
-
-}  // namespace
-
-bool Schedule::same_stream(const Use& a, const Use& b) {
-  if (!a.queue || !b.queue || a.queue->device != b.queue->device) return false;
-  return a.queue->stream == b.queue->stream || is_default(a.queue->stream) ||
-         is_default(b.queue->stream);
-}
-
-bool Schedule::related(const Use& a, const Use& b) { return a.comm == b.comm || same_stream(a, b); }
-
-bool Schedule::extend(Comm comm, Stream stream, const Transfer& transfer) {
-  const auto own = std::find_if(runs_.rbegin(), runs_.rend(),
-                                [&](const Run& run) { return run.use.comm == comm; });
-  if (own == runs_.rend() || own->use.queue.value().stream != stream) return false;
-  const bool overtakes = std::any_of(runs_.rbegin(), own, [&](const Run& later) {
-    return later.use.clique != own->use.clique && same_stream(later.use, own->use);
-  });
-  if (!overtakes) append_calls(transfer, own->rank, own->ranks, own->calls);
-  return !overtakes;
-}
 
 void Schedule::add(Comm comm, const Member& member, Stream stream, const Transfer& transfer) {
-  const Use use{comm, member.clique.get(), Queue{member.device(), stream}};
-  Run run{use, member.rank, member.clique->size(), {}, nullptr};
-  append_calls(transfer, run.rank, run.ranks, run.calls);
-  if (run.calls.empty()) return;
   if (std::none_of(members_.begin(), members_.end(),
                    [&](const auto& known) { return known.first == comm; })) {
     members_.emplace_back(comm, member);
   }
-  runs_.push_back(std::move(run));
+  agenda_.add(comm, member, stream, transfer);
 }
 
-bool Schedule::hold_back(Comm comm, std::optional<Queue> queue,
-                         const std::function<Result()>& call) {
-  const Use use{comm, nullptr, queue};
-  if (std::none_of(runs_.rbegin(), runs_.rend(),
-                   [&](const Run& run) { return related(run.use, use); })) {
-    return false;
+bool Schedule::release_real(Result& result) {
+  const std::vector<Agenda::Run> runs = agenda_.take_real(under_way());
+  for (auto run = runs.begin(); run != runs.end() && !is_failure(result); ++run) {
+    result = real_.add(run->use.queue ? run->use.comm : nullptr, run->real);
   }
-  runs_.push_back({use, 0, 0, {}, call});
-  return true;
+  return !runs.empty();
 }
 
 Result Schedule::finish() {
@@ -69,105 +35,95 @@ Result Schedule::finish() {
   }
 }
 
-/// dp's calls go first where there is a choice, so that the real NCCL, which may wait for all of a
-/// collective's ranks in ncclGroupEnd, gets as many of them together as it can.
+/// dp's calls go first where there is a choice, so that the real NCCL gets as many of its own
+/// together as it can.
 Result Schedule::drive() {
   using Clock = Rendezvous::Clock;
-  Result result = real_.close(!runs_.empty());
-  while (!is_failure(result) && (!runs_.empty() || !posted_.empty())) {
-    post(take_free(false));
-    if (runs_.empty()) {
+  Result result = real_.close(!agenda_.empty());
+  while (!is_failure(result) && (!agenda_.empty() || !posted_.empty())) {
+    post(agenda_.take_own(under_way()));
+    if (agenda_.empty()) {
       collect(Clock::time_point::max());
+    } else if (collect(Clock::time_point::min())) {
       continue;
-    }
-    if (collect(Clock::time_point::min())) continue;
-    const std::vector<Run> reals = take_free(true);
-    if (reals.empty()) {
+    } else if (release_real(result)) {
+      const Result closed = real_.close(!agenda_.empty());
+      if (!is_failure(result)) result = closed;
+    } else {
       collect(Clock::now() + std::chrono::microseconds(200));
-      continue;
     }
-    for (auto run = reals.begin(); run != reals.end() && !is_failure(result); ++run) {
-      result = real_.add(run->use.comm, run->real);
-    }
-    const Result closed = real_.close(!runs_.empty());
-    if (!is_failure(result)) result = closed;
   }
   return result;
 }
 
-/// Takes the real NCCL's runs, or dp's, that follow nothing unfinished but their owner's own.
-std::vector<Schedule::Run> Schedule::take_free(bool real) {
-  std::vector<Use> under_way;
+Agenda::Runs Schedule::under_way() const {
+  Agenda::Runs runs;
   for (const Posted& posted : posted_) {
-    under_way.insert(under_way.end(), posted.uses.begin(), posted.uses.end());
+    for (const Agenda::Run& run : posted.runs) runs.push_back(&run);
   }
-  std::vector<Run> taken;
-  std::vector<Run> left;
-  for (Run& run : runs_) {
-    const Use use = run.use;
-    const bool free = (use.clique == nullptr) == real &&
-                      std::none_of(left.rbegin(), left.rend(),
-                                   [&](const Run& earlier) { return related(earlier.use, use); }) &&
-                      std::none_of(under_way.rbegin(), under_way.rend(), [&](const Use& earlier) {
-                        return earlier.clique != use.clique && same_stream(earlier, use);
-                      });
-    const auto same = [&](const Use& other) {
-      return other.comm == use.comm && other.queue && use.queue &&
-             other.queue->stream == use.queue->stream;
-    };
-    if (free && std::none_of(under_way.begin(), under_way.end(), same)) under_way.push_back(use);
-    (free ? taken : left).push_back(std::move(run));
-  }
-  runs_ = std::move(left);
-  return taken;
+  return runs;
 }
 
-void Schedule::post(std::vector<Run> runs) {
-  struct Batch {
-    Clique* clique;
+/// While other runs wait, each has a ticket of its own: one that is early must be seen to finish,
+/// though a later one of its communicator depends on what waits for it.
+void Schedule::post(std::vector<Agenda::Run> runs) {
+  while (!runs.empty()) {
+    Clique* const clique = runs.front().use.clique;
+    std::vector<std::vector<Agenda::Run>> by_comm;
+    std::vector<Agenda::Run> later;
+    for (Agenda::Run& run : runs) {
+      const auto own = std::find_if(by_comm.begin(), by_comm.end(), [&](const auto& each) {
+        return each.front().use.comm == run.use.comm;
+      });
+      if (run.use.clique != clique || (own != by_comm.end() && !agenda_.empty())) {
+        later.push_back(std::move(run));
+      } else {
+        (own != by_comm.end() ? *own : by_comm.emplace_back()).push_back(std::move(run));
+      }
+    }
+    runs = std::move(later);
+
     std::vector<Rendezvous::Posting> postings;
-    std::vector<std::vector<Use>> uses;
-  };
-  std::vector<Batch> batches;
-  for (Run& run : runs) {
-    const Use& use = run.use;
-    auto batch = std::find_if(batches.begin(), batches.end(),
-                              [&](const Batch& each) { return each.clique == use.clique; });
-    if (batch == batches.end()) batch = batches.insert(batch, {use.clique, {}, {}});
-    std::size_t i = 0;
-    while (i < batch->uses.size() && batch->uses[i].front().comm != use.comm) ++i;
-    if (i == batch->uses.size()) {
-      const bool more = std::any_of(runs_.begin(), runs_.end(),
-                                    [&](const Run& later) { return later.use.comm == use.comm; });
-      batch->postings.push_back({run.rank, std::move(run.calls), {}, more});
-      batch->uses.emplace_back();
-    } else {
-      std::vector<RankCall>& calls = batch->postings[i].calls;
-      calls.insert(calls.end(), run.calls.begin(), run.calls.end());
+    for (std::vector<Agenda::Run>& own : by_comm) {
+      const Comm comm = own.front().use.comm;
+      postings.push_back(posting_of(own));
+      postings.back().more = agenda_.has(comm) ||
+                             std::any_of(runs.begin(), runs.end(),
+                                         [comm](const auto& run) { return run.use.comm == comm; });
     }
-    std::vector<Use>& uses = batch->uses[i];
-    const Stream stream = use.queue.value().stream;
-    if (std::none_of(uses.begin(), uses.end(),
-                     [&](const Use& each) { return each.queue.value().stream == stream; })) {
-      uses.push_back(use);
-      batch->postings[i].work.push_back(use.clique->mark(run.rank, stream));
-    }
-  }
-  for (Batch& batch : batches) {
-    posted_.reserve(posted_.size() + batch.postings.size());
-    const auto tickets = batch.clique->rendezvous().post(std::move(batch.postings));
+    posted_.reserve(posted_.size() + postings.size());
+    const auto tickets = clique->rendezvous().post(std::move(postings));
     begun_ = true;
     for (std::size_t i = 0; i < tickets.size(); ++i) {
-      posted_.push_back({std::move(batch.uses[i]), tickets[i]});
+      posted_.push_back({std::move(by_comm[i]), tickets[i]});
     }
   }
+}
+
+/// The runs keep their calls only while there are others to compare with them.
+Rendezvous::Posting Schedule::posting_of(std::vector<Agenda::Run>& runs) const {
+  Rendezvous::Posting posting;
+  posting.rank = runs.front().rank;
+  std::vector<Stream> marked;
+  for (Agenda::Run& run : runs) {
+    if (posting.calls.empty() && agenda_.empty()) {
+      posting.calls.swap(run.calls);
+    } else {
+      posting.calls.insert(posting.calls.end(), run.calls.begin(), run.calls.end());
+    }
+    const Stream stream = run.use.queue.value().stream;
+    if (std::count(marked.begin(), marked.end(), stream) != 0) continue;
+    marked.push_back(stream);
+    posting.work.push_back(run.use.clique->mark(run.rank, stream));
+  }
+  return posting;
 }
 
 /// Whether any that were posted are complete.
 bool Schedule::collect(Rendezvous::Clock::time_point until) {
   const std::size_t before = posted_.size();
   for (auto posted = posted_.begin(); posted != posted_.end();) {
-    const bool done = posted->uses.front().clique->wait(*posted->ticket, until);
+    const bool done = posted->runs.front().use.clique->wait(*posted->ticket, until);
     posted = done ? posted_.erase(posted) : posted + 1;
   }
   return posted_.size() < before;
@@ -179,7 +135,7 @@ void Schedule::abandon(const std::exception_ptr& error) noexcept {
   for (const Posted& posted : posted_) {
     try {
       // Another thread may be running a round that writes this one's buffers.
-      posted.uses.front().clique->wait(*posted.ticket, Rendezvous::Clock::time_point::max());
+      posted.runs.front().use.clique->wait(*posted.ticket, Rendezvous::Clock::time_point::max());
     } catch (...) {
       continue;
     }

@@ -8,6 +8,7 @@
 
 #include "dp/detail/replicator/allocate.hpp"
 #include "nccl/group.hpp"
+#include "nccl/transfers.hpp"
 
 namespace dp::detail::nccl {
 namespace {
@@ -142,8 +143,14 @@ Result StandIn::group_simulate_end(void* info) {
   if (reentered()) return host_.call_real("ncclGroupSimulateEnd", info);
   const std::unique_ptr<Group> group = leave_group();
   if (!group) return 0;
-  const bool own = !group->schedule.empty() || !group->inits.empty() || group->error;
-  if (!own) return ask_real([&] { return group->real.simulate_end(info); });
+  if (!group->schedule.has_own_calls() && group->inits.empty() && !group->error) {
+    return ask_real([&] {
+      Result added = 0;
+      group->schedule.release_real(added);
+      const Result ended = group->real.simulate_end(info);
+      return is_failure(added) ? added : ended;
+    });
+  }
   if (host_.find_real("ncclGroupSimulateEnd") != nullptr) group->real.simulate_end(info);
   unsupported();
 }
@@ -239,7 +246,8 @@ Result StandIn::init_rank(Init init) {
     });
   }
   prepare();
-  if (!takes({init})) return ask_real(init.real);
+  // A lone rank has no link to protect, and a large job's groups of one need all that NCCL offers.
+  if ((init.ranks == 1 && !is_own_id(init.id)) || !takes({init})) return ask_real(init.real);
   init.device = host_.current_device();
   lobby_.join({init});
   return 0;
@@ -255,13 +263,15 @@ Result StandIn::destroy(Comm comm, bool abort) {
   if (abort) {
     gone.clique->rendezvous().close(std::make_exception_ptr(
         Refusal(nccl_code::invalid_usage, "rank " + std::to_string(gone.rank) + " was aborted")));
+    // The program may free its buffers next.
+    gone.clique->rendezvous().await_round(gone.rank);
   }
   return 0;
 }
 
 Result StandIn::transfer(Comm comm, Stream stream, const Transfer& transfer) {
   const auto record = [&](Group& group) {
-    if (group.schedule.extend(comm, stream, transfer)) return;
+    if (group.schedule.agenda().extend(comm, stream, transfer)) return;
     group.schedule.add(comm, member(comm), stream, transfer);
   };
   if (open_group != nullptr) return in_open_group(record);
@@ -275,7 +285,7 @@ void StandIn::unsupported() {
                 "dp's communicators do not offer this. Run the program on the real NCCL alone");
 }
 
-Result StandIn::ask_real(const RealCall& call) {
+Result StandIn::ask_real(const Call& call) {
   const Result result = call();
   if (is_failure(result) && !reentered()) {
     const std::lock_guard lock(mutex_);
@@ -284,23 +294,45 @@ Result StandIn::ask_real(const RealCall& call) {
   return result;
 }
 
-Result StandIn::call_real(const RealCall& call, Comm comm) {
+Result StandIn::call_real(const Call& call, Comm comm) {
   Group* group = current_group();
   return ask_real([&] { return group != nullptr ? group->real.add(comm, call) : call(); });
 }
 
-Result StandIn::order_real(Comm comm, std::optional<Stream> stream, const RealCall& call) {
+Result StandIn::order_real(Comm comm, std::optional<Stream> stream, const Call& call,
+                           const Transfer* transfer) {
   Group* group = current_group();
-  if (group != nullptr && !group->schedule.empty()) {
-    std::optional<Queue> queue;
-    int device = 0;
-    if (stream && host_.call_real("ncclCommCuDevice", comm, &device) == 0) {
-      queue = Queue{device, *stream};
-    }
-    if (group->schedule.hold_back(comm, queue, call)) return 0;
-  }
+  const bool waits = group != nullptr && comm != nullptr &&
+                     (stream ? !handles_.empty() || !group->schedule.agenda().empty()
+                             : group->schedule.agenda().has(comm));
   // Only work on a stream is waited for, and its communicator is sure to be alive for that.
-  return call_real(call, stream ? comm : nullptr);
+  if (!waits) return call_real(call, stream ? comm : nullptr);
+  RealCall later = stream ? describe_real(comm, *stream, transfer) : RealCall{comm, nullptr};
+  later.make = call;
+  group->schedule.agenda().add(std::move(later));
+  return 0;
+}
+
+/// Leaves out what the real NCCL will not say, and what it is going to refuse.
+RealCall StandIn::describe_real(Comm comm, Stream stream, const Transfer* transfer) {
+  RealCall call{comm, nullptr};
+  int device = 0;
+  if (host_.call_real("ncclCommCuDevice", comm, &device) == 0) call.queue = Queue{device, stream};
+  if (transfer == nullptr) return call;
+  call.transfer = *transfer;
+  call.transfer->reduction = 0;  // It may be one of the program's own.
+  int rank = 0;
+  int ranks = 0;
+  if (host_.call_real("ncclCommUserRank", comm, &rank) != 0 ||
+      host_.call_real("ncclCommCount", comm, &ranks) != 0) {
+    return call;
+  }
+  try {
+    append_calls(*call.transfer, rank, ranks, call.buffers);
+  } catch (const Refusal&) {
+    call.buffers.clear();
+  }
+  return call;
 }
 
 }  // namespace dp::detail::nccl

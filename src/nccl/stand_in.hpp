@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "nccl/agenda.hpp"
 #include "nccl/lobby.hpp"
 
 namespace dp::detail::nccl {
@@ -18,7 +19,7 @@ struct Group;
 /// A thread may be in a group of only one StandIn.
 class StandIn {
  public:
-  using RealCall = std::function<Result()>;
+  using Call = std::function<Result()>;
 
   explicit StandIn(Host& host) : host_(host), lobby_(host, handles_) {}
 
@@ -62,11 +63,13 @@ class StandIn {
 
   // For the real NCCL's.
   /// A call that a group does not concern.
-  Result ask_real(const RealCall& call);
+  Result ask_real(const Call& call);
   /// One that must be made now, because it takes or gives something through a pointer.
-  Result call_real(const RealCall& call, Comm comm = nullptr);
-  /// One that is put off while an earlier call on its communicator, or stream, is.
-  Result order_real(Comm comm, std::optional<Stream> stream, const RealCall& call);
+  Result call_real(const Call& call, Comm comm = nullptr);
+  /// One that is put off until the group ends, if that may have calls of dp's to keep in order
+  /// with.
+  Result order_real(Comm comm, std::optional<Stream> stream, const Call& call,
+                    const Transfer* transfer = nullptr);
 
  private:
   /// Counts how deep this thread is in the stand-in.
@@ -80,6 +83,7 @@ class StandIn {
   Result failed(const char* name, const std::exception_ptr& error) noexcept;
   Result finish(Group& group);
   std::vector<Init> pass_on_inits(Group& group, Result& result);
+  RealCall describe_real(Comm comm, Stream stream, const Transfer* transfer);
   bool takes(const std::vector<Init>& inits);
 
   Host& host_;

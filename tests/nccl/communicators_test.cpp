@@ -48,6 +48,16 @@ TEST_CASE("dp takes the ids that one group initialises whole, and no others", "[
   CHECK(mentions(world.last_error(), "rank 0 joined twice"));
 }
 
+TEST_CASE("a lone rank of a real id stays with the real NCCL, outside a group", "[nccl]") {
+  World world;
+  world.install_real();
+  Comm comm = nullptr;
+  CHECK(init_rank(world, &comm, 1, "a real id", 0) == 0);
+  CHECK(world.real_calls == "init0@3");
+  CHECK(init_rank(world, &comm, 1, unique_id(world), 0) == 0);
+  CHECK(world.stand_in.owns(comm));
+}
+
 TEST_CASE("where the real NCCL gives no id, dp gives one that only it takes", "[nccl]") {
   World world;
   if (GENERATE(false, true)) {
@@ -174,13 +184,35 @@ TEST_CASE("an abort frees the ranks that wait, and the last rank everything", "[
   CHECK(world.machine.statistics().communicators.live == 0);
 }
 
+TEST_CASE("an abort frees a group that waits for its stream, unwritten", "[nccl][threads]") {
+  World world;
+  const std::vector<Comm> comms = world.init_all(2);
+  const auto a = world.numbers(2, 4);
+  sim::Hold hold = world.machine.hold(0, nullptr);
+  const std::uint64_t events = world.machine.statistics().events.live;
+  const auto results = World::on_threads(2, [&](int thread) {
+    if (thread == 0) {
+      return world.for_all(2, [&](int i) {
+        world.call(comms[i], {Call::all_reduce, a[i], a[i], 4, nccl_int32});
+      });
+    }
+    while (world.machine.statistics().events.live == events) std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    return world.enter([&] { return world.stand_in.destroy(comms[1], true); });
+  });
+  CHECK(results == std::vector<Result>{code::invalid_usage, 0});
+  hold.release();
+  REQUIRE(world.machine.drain());
+  CHECK(numbers_at(a[0], 4) == series(4, 0));
+}
+
 TEST_CASE("the real NCCL's calls to itself pass straight through", "[nccl]") {
   World world;
   world.install_real();
   const std::vector<Comm> comms = world.init_all(1);
   const auto a = world.numbers(1, 2);
   StandIn& stand_in = world.stand_in;
-  const auto real = [&](const StandIn::RealCall& call) {
+  const auto real = [&](const StandIn::Call& call) {
     return world.enter([&] { return stand_in.order_real(world.real_comm(0), nullptr, call); });
   };
   CHECK(world.group([&] {

@@ -127,6 +127,28 @@ TEST_CASE("calls whose buffers overlap keep their order", "[nccl]") {
       CHECK(numbers_at(b[i], 40) == series(40, (i + 3) % 4 * 1000));
     }
   }
+  SECTION("what follows a swap gets what that delivered") {
+    REQUIRE(world.group([&] {
+      for (const int swaps : {0, 1, 2}) {
+        for (const int i : {0, 1}) {
+          receive(i, a[i], 1 - i);
+          send(i, a[i], 1 - i);
+        }
+        send(0, a[0], 2 + swaps % 2);
+        receive(2 + swaps % 2, swaps == 2 ? b[2] : a[2 + swaps], 0);
+      }
+    }) == 0);
+    CHECK(Numbers{*a[0], *a[1], *a[2], *a[3], *b[2]} == Numbers{1000, 0, 1000, 0, 1000});
+  }
+  SECTION("a reduce-scatter from another's input, which is in place") {
+    REQUIRE(world.for_all(4, [&](int i) {
+      world.call(comms[i], {Call::reduce_scatter, a[i], a[i] + 10 * i, 10, nccl_int32, nccl_max});
+      world.call(comms[i],
+                 {Call::reduce_scatter, a[i] + 10 * (3 - i), b[i], 2, nccl_int32, nccl_max});
+    }) == 0);
+    CHECK(numbers_at(a[1] + 10, 10) == series(10, 3010));
+    CHECK(numbers_at(b[1], 2) == series(2, 3002));
+  }
   SECTION("an all-to-all in place") {
     REQUIRE(world.for_all(4, [&](int i) {
       world.call(comms[i], {Call::all_to_all, a[i], a[i], 10, nccl_int32});
@@ -180,57 +202,6 @@ TEST_CASE("a receive does not overtake a send of its buffer that has to wait", "
   CHECK(results == std::vector<Result>(3));
   CHECK(numbers_at(a[2], 8) == series(8, 0));
   CHECK(numbers_at(a[0], 8) == series(8, 1000));
-}
-
-TEST_CASE("a stream's order holds among dp's and real communicators", "[nccl]") {
-  World world("k80-x4", GENERATE(1, 2, 3));
-  world.install_real();
-  const std::vector<Comm> first = world.init_all(2);
-  const std::vector<Comm> second = world.init_all(2);
-  const std::vector<Stream> streams{world.machine.create_stream(0), world.machine.create_stream(1)};
-  const auto a = world.numbers(2, 1);
-  const auto real_add = [&](int rank, int amount) {
-    const auto enqueue = [&, rank, amount] {
-      world.machine.enqueue(
-          rank, streams[rank], [&, rank, amount] { *a[rank] += amount; },
-          std::chrono::milliseconds(5));
-    };
-    world.enter([&] {
-      return world.stand_in.order_real(world.real_comm(rank), streams[rank], [&, enqueue] {
-        world.real_work.emplace_back(enqueue);
-        return world.note("add");
-      });
-    });
-  };
-  REQUIRE(world.for_all(2, [&](int i) {
-    real_add(i, 1);
-    world.call(first[i], {Call::all_reduce, a[i], a[i], 1, nccl_int32}, streams[i]);
-    real_add(i, 10 * (i + 1));
-    world.call(second[i], {Call::broadcast, a[i], a[i], 1, nccl_int32, 0, 1}, streams[i]);
-    world.call(first[i], {Call::all_reduce, a[i], a[i], 1, nccl_int32}, streams[i]);
-    real_add(i, 5);
-  }) == 0);
-  REQUIRE(world.machine.drain());
-  CHECK(*a[0] == 2 * (1002 + 20) + 5);
-  CHECK(*a[1] == *a[0]);
-  CHECK(world.real_calls == "start add add end start add add end start add add end");
-}
-
-TEST_CASE("threads may call two communicators in opposite orders", "[nccl][threads]") {
-  World world;
-  const std::vector<std::vector<Comm>> comms{world.init_all(2), world.init_all(2)};
-  const auto a = world.numbers(2, 2);
-  const auto results = World::on_threads(2, [&](int rank) {
-    return world.group([&] {
-      for (const int which : {rank, 1 - rank}) {
-        world.call(comms[which][rank],
-                   {Call::all_reduce, a[rank] + which, a[rank] + which, 1, nccl_int32},
-                   world.machine.create_stream(rank));
-      }
-    });
-  });
-  CHECK(results == std::vector<Result>(2));
-  for (int i = 0; i < 2; ++i) CHECK(numbers_at(a[i], 2) == series(2, 1000, 2));
 }
 
 TEST_CASE("buffers may lie wherever their GPU reaches", "[nccl]") {

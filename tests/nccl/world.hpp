@@ -36,6 +36,7 @@ class World final : public detail::nccl::Host {
     settings.transports = {all_transports.begin(), all_transports.end()};
     settings.bucket_bytes = 8 << 10;
     settings.log = nullptr;
+    settings.caller_timeout = std::chrono::seconds(30);
     current = this;
   }
   ~World() override { CHECK(machine.violations() == std::vector<std::string>{}); }
@@ -63,6 +64,11 @@ class World final : public detail::nccl::Host {
       *ordinal = *reinterpret_cast<int*>(comm);
       return 0;
     });
+    real["ncclCommUserRank"] = real["ncclCommCuDevice"];
+    real["ncclCommCount"] = reinterpret_cast<void*>(+[](Comm, int* count) {
+      *count = 8;
+      return 0;
+    });
   }
   Comm real_comm(int rank) { return reinterpret_cast<Comm>(&real_devices.at(rank)); }
   Result note(const std::string& event) {
@@ -79,6 +85,11 @@ class World final : public detail::nccl::Host {
   }
   Result call(Comm comm, const Transfer& transfer, Stream stream = nullptr) {
     return enter([&] { return stand_in.transfer(comm, stream, transfer); });
+  }
+  /// A call to the mock, which notes it as `name` and the rank.
+  Result call_real(int rank, const std::string& name, const Transfer& transfer) {
+    const auto make = [this, event = name + std::to_string(rank)] { return note(event); };
+    return enter([&] { return stand_in.order_real(real_comm(rank), nullptr, make, &transfer); });
   }
   std::string last_error() { return stand_in.last_error(nullptr); }
 

@@ -259,6 +259,29 @@ TEST_CASE("a rank that never arrives is named, and the call can be repeated", "[
   meter.expect({3 * mine[0].bytes()});
 }
 
+TEST_CASE("an exchange that fails half done says which messages arrived", "[threads]") {
+  Rig rig(sim::Machine("k80-x4"));
+  Options options = rig.options();
+  options.caller_timeout = std::chrono::milliseconds(500);
+  const Replicator replicator(rig.devices(), options);
+  const std::vector<Buffer> mine = rig.buffers(DType::int32, {6});
+  const auto errors = on_each_rank(replicator, [&](const Rank& rank) {
+    if (rank.index() == 0) rank.exchange({{mine[0], 2}, {mine[0], 1}}, {});
+    if (rank.index() == 1) rank.receive(mine[1], 0);
+  });
+  CHECK(mine[1].differs_from(mine[0].written()) == "");
+  check_thrown<TransferError>(errors[0], "rank 2 (GPU 2) did not arrive");
+  check_thrown<TransferError>(errors[0], "were delivered: send of int32 [6] to rank 1");
+}
+
+TEST_CASE("empty lists have any dimension", "[threads]") {
+  Rig rig(sim::Machine("gtx1080ti-x2"));
+  Meter meter(rig);
+  run_on_each_rank(rig.replicator(),
+                   [](const Rank& rank) { rank.all_gather(TensorList(), TensorList(), 1); });
+  meter.expect({});
+}
+
 TEST_CASE("ranks fall back in the middle of a call", "[threads]") {
   const sim::Machine machine("k80-x4");
   Rig rig(machine);

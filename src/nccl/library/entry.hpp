@@ -39,7 +39,8 @@ enum class Passage : std::uint8_t { question, at_once, in_order };
 /// Runs `own` for a communicator of dp's, and `real` for any other.
 template <class Real, class Own>
 Result dispatch(const char* name, Comm comm, Passage passage, const Real& real, const Own& own,
-                std::optional<Stream> stream = std::nullopt) noexcept {
+                std::optional<Stream> stream = std::nullopt,
+                const Transfer* transfer = nullptr) noexcept {
   StandIn& self = stand_in();
   return self.enter(name, [&]() -> Result {
     if (self.owns(comm)) return own(self);
@@ -48,7 +49,8 @@ Result dispatch(const char* name, Comm comm, Passage passage, const Real& real, 
       throw Refusal(nccl_code::invalid_argument, "the communicator is null");
     }
     if (passage == Passage::question) return self.ask_real(real);
-    return passage == Passage::at_once ? self.call_real(real) : self.order_real(comm, stream, real);
+    if (passage == Passage::at_once) return self.call_real(real);
+    return self.order_real(comm, stream, real, transfer);
   });
 }
 

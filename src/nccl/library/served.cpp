@@ -19,7 +19,7 @@ template <class Real>
 Result move_data(const char* name, Comm comm, Stream stream, const Transfer& transfer,
                  const Real& real) noexcept {
   const auto own = [&](StandIn& self) { return self.transfer(comm, stream, transfer); };
-  return dispatch(name, comm, Passage::in_order, real, own, stream);
+  return dispatch(name, comm, Passage::in_order, real, own, stream, &transfer);
 }
 
 template <class Real, class Answer>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 #include <string>
 #include <vector>
@@ -31,13 +32,17 @@ class CallerWork {
     mark(queue, std::nullopt);
   }
 
-  void wait(Duration limit) {
+  /// Also returns, with the work unfinished, once `given_up` is set.
+  void wait(Duration limit, const std::atomic<bool>* given_up = nullptr) {
     if (marks_.empty()) return;
     const Duration deadline = driver_->now() + limit;
     for (const OwnedEvent& mark : marks_) {
       const Device device = mark.get_deleter().device;
-      const Status status = poll_for(*driver_, std::max(deadline - driver_->now(), Duration(0)),
-                                     [&] { return driver_->query_event(device, mark.get()); });
+      const Status status =
+          poll_for(*driver_, std::max(deadline - driver_->now(), Duration(0)), [&] {
+            if (given_up != nullptr && *given_up) return Status{};
+            return driver_->query_event(device, mark.get());
+          });
       if (status.pending()) {
         throw Timeout(std::string(call_) + ": your earlier work on " + to_string(device) +
                           " did not finish in " + duration_text(limit) +

@@ -77,6 +77,8 @@ class Matching {
   const RankCall& collective(std::size_t n, int rank) const {
     return calls_[rank][positions_[rank][n]];
   }
+  /// Where that one is among the rank's calls.
+  std::size_t position(std::size_t n, int rank) const { return positions_[rank][n]; }
   const std::vector<Message>& messages() const { return messages_; }
   const RankCall& send(const Message& message) const { return calls_[message.from][message.send]; }
   const RankCall& receive(const Message& message) const {

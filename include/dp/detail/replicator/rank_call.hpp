@@ -33,6 +33,12 @@ struct RankCall {
     void* data = nullptr;
     std::uint64_t bytes = 0;
 
+    std::uintptr_t begin() const { return reinterpret_cast<std::uintptr_t>(data); }
+    std::uintptr_t end() const { return begin() + bytes; }
+    bool meets(const Buffer& other) const {
+      return std::max(begin(), other.begin()) < std::min(end(), other.end());
+    }
+
     friend bool operator==(const Buffer& a, const Buffer& b) {
       return a.view == b.view && a.data == b.data && a.bytes == b.bytes;
     }
@@ -55,6 +61,9 @@ struct RankCall {
   bool reduces() const {
     return kind == Kind::reduce || kind == Kind::all_reduce || kind == Kind::reduce_scatter;
   }
+
+  /// All of the input if a reduction's output lies within that, since it is committed as a whole.
+  const Buffer& written() const { return reduces() && input.meets(output) ? input : output; }
 
   /// The buffer that has one dtype and shape on all ranks; null if there is none.
   const Buffer* common() const {
@@ -101,6 +110,11 @@ struct RankCall {
   }
 };
 
+/// Whether a result depends on which of two calls runs first. Views are left out, as by Claims.
+inline bool conflict(const RankCall& a, const RankCall& b) {
+  return a.written().meets(b.input) || a.written().meets(b.written()) || a.input.meets(b.written());
+}
+
 /// For each rank, its calls in the order that it made them.
 using RankCalls = std::vector<std::vector<RankCall>>;
 
@@ -109,11 +123,12 @@ class Claims {
  public:
   void add(const RankCall& call) {
     insert(read_, call.input);
-    insert(written_, call.output);
+    insert(written_, call.written());
   }
   /// Whether the result depends on which runs first, the call or those.
   bool conflict(const RankCall& call) const {
-    return meets(written_, call.input) || meets(written_, call.output) || meets(read_, call.output);
+    return meets(written_, call.input) || meets(written_, call.written()) ||
+           meets(read_, call.written());
   }
 
  private:
@@ -125,15 +140,14 @@ class Claims {
   }
 
   static bool meets(const Ranges& ranges, const RankCall::Buffer& buffer) {
-    const auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
-    const auto range = first_after(ranges, begin);
-    return buffer.bytes != 0 && range != ranges.end() && range->first < begin + buffer.bytes;
+    const auto range = first_after(ranges, buffer.begin());
+    return buffer.bytes != 0 && range != ranges.end() && range->first < buffer.end();
   }
 
   static void insert(Ranges& ranges, const RankCall::Buffer& buffer) {
     if (buffer.bytes == 0) return;
-    auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
-    std::uintptr_t end = begin + buffer.bytes;
+    std::uintptr_t begin = buffer.begin();
+    std::uintptr_t end = buffer.end();
     for (auto range = first_after(ranges, begin); range != ranges.end() && range->first < end;) {
       begin = std::min(begin, range->first);
       end = std::max(end, range->second);

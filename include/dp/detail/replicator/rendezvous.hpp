@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -34,8 +36,15 @@ class Rendezvous {
   };
 
   class Ticket {
+   public:
+    /// After a failure: those of its calls that earlier rounds completed all the same.
+    const std::list<RankCall>& completed() const { return completed_; }
+
+   private:
     friend class Rendezvous;
 
+    std::list<RankCall> completed_;
+    std::list<RankCall> running_;  // Empty if the round under way has the last of its calls.
     std::vector<CallerWork> work_;
     Clock::time_point deadline_;
     std::size_t queued_ = 0;  // How many of its calls no round has taken.
@@ -80,6 +89,8 @@ class Rendezvous {
       tickets_[postings[i].rank].push_back(tickets[i]);
     }
     changed_ = true;
+    // This thread may wait for another Rendezvous first, which may depend on these calls.
+    progress_.notify_all();
     return tickets;
   }
 
@@ -108,11 +119,18 @@ class Rendezvous {
     return true;
   }
 
-  /// Makes every call throw `error`, but for a round that is under way. The first error stays.
+  /// Makes every call throw `error`, but for a round that has begun to move data. The first error
+  /// stays.
   void close(const std::exception_ptr& error) {
     const std::lock_guard lock(mutex_);
     if (!closed_) closed_ = error;
+    closing_ = true;
     fail(~running_, closed_);
+  }
+  /// Returns when the rank is in no round. A round has deadlines of its own.
+  void await_round(int rank) {
+    std::unique_lock lock(mutex_);
+    progress_.wait(lock, [&] { return !running_[rank]; });
   }
   std::exception_ptr closed() const {
     const std::lock_guard lock(mutex_);
@@ -141,6 +159,12 @@ class Rendezvous {
       for (const std::shared_ptr<Ticket>& ticket : tickets_[member]) {
         const auto last = first + static_cast<std::ptrdiff_t>(ticket->queued_);
         const auto taken = std::count(first, last, 1);
+        if (taken < last - first) {
+          auto call = calls_[member].begin() + (first - marks[member].begin());
+          for (; first != last; ++first, ++call) {
+            if (*first != 0) ticket->running_.push_back(*call);
+          }
+        }
         first = last;
         if (taken == 0) continue;
         ticket->queued_ -= taken;
@@ -153,7 +177,8 @@ class Rendezvous {
     lock.unlock();
     std::exception_ptr error;
     try {
-      for (CallerWork* each : work) each->wait(limit_);
+      for (CallerWork* each : work) each->wait(limit_, &closing_);
+      if (closing_) std::rethrow_exception(closed());
       run(std::move(round));
     } catch (...) {
       error = std::current_exception();
@@ -181,7 +206,10 @@ class Rendezvous {
 
   void finish() {
     for (std::vector<std::shared_ptr<Ticket>>& own : tickets_) {
-      for (const std::shared_ptr<Ticket>& ticket : own) ticket->done_ = ticket->queued_ == 0;
+      for (const std::shared_ptr<Ticket>& ticket : own) {
+        ticket->done_ = ticket->queued_ == 0;
+        ticket->completed_.splice(ticket->completed_.end(), ticket->running_);
+      }
       own.erase(std::remove_if(own.begin(), own.end(), [](const auto& t) { return t->done_; }),
                 own.end());
     }
@@ -260,6 +288,7 @@ class Rendezvous {
   RankSet running_;       // The ranks in the round under way. Their tickets are its to finish.
   bool changed_ = false;  // Since the latest look for a round.
   std::exception_ptr closed_;
+  std::atomic<bool> closing_{false};  // The same, for a round that waits without the lock.
 };
 
 }  // namespace dp::detail

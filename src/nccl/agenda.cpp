@@ -1,0 +1,130 @@
+#include "nccl/agenda.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "nccl/transfers.hpp"
+
+namespace dp::detail::nccl {
+namespace {
+
+/// Null, cudaStreamLegacy or cudaStreamPerThread, which CUDA orders against other streams too.
+bool is_default(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) <= 2; }
+
+bool same_stream(const Use& a, const Use& b) {
+  if (!a.queue || !b.queue || a.queue->device != b.queue->device) return false;
+  return a.queue->stream == b.queue->stream || is_default(a.queue->stream) ||
+         is_default(b.queue->stream);
+}
+
+/// Whether the order of two runs could show in a result.
+bool interfere(const Agenda::Run& a, const Agenda::Run& b) {
+  if (a.calls.empty() || b.calls.empty()) return true;
+  return std::any_of(a.calls.begin(), a.calls.end(), [&](const RankCall& x) {
+    return std::any_of(b.calls.begin(), b.calls.end(),
+                       [&](const RankCall& y) { return conflict(x, y); });
+  });
+}
+
+/// NCCL starts all of a communicator's sends and receives in a group together, and an exchange with
+/// another call inside it would deadlock otherwise. So they keep their place among others' calls
+/// only where that can show.
+bool follows(const Agenda::Run& later, const Agenda::Run& earlier) {
+  const bool same_comm = later.use.comm == earlier.use.comm;
+  if (!same_comm && !same_stream(later.use, earlier.use)) return false;
+  const bool strict = later.messages == earlier.messages && (same_comm || !later.messages);
+  return strict || interfere(later, earlier);
+}
+
+}  // namespace
+
+bool Agenda::has(Comm comm) const {
+  return std::any_of(runs_.begin(), runs_.end(),
+                     [comm](const Run& run) { return run.use.comm == comm; });
+}
+
+bool Agenda::extend(Comm comm, Stream stream, const Transfer& transfer) {
+  const auto own = std::find_if(runs_.rbegin(), runs_.rend(),
+                                [&](const Run& run) { return run.use.comm == comm; });
+  if (own == runs_.rend() || own->use.queue.value().stream != stream) return false;
+  if (transfer.as_messages() != own->messages) return false;
+  const bool overtakes = std::any_of(runs_.rbegin(), own, [&](const Run& later) {
+    return later.use.clique != own->use.clique && same_stream(later.use, own->use);
+  });
+  if (!overtakes) append_calls(transfer, own->rank, own->ranks, own->calls);
+  return !overtakes;
+}
+
+void Agenda::add(Comm comm, const Member& member, Stream stream, const Transfer& transfer) {
+  const Use use{comm, member.clique.get(), Queue{member.device(), stream}};
+  Run run{use, member.rank, member.clique->size(), transfer.as_messages(), {}, nullptr, {}};
+  append_calls(transfer, run.rank, run.ranks, run.calls);
+  if (!run.calls.empty()) runs_.push_back(std::move(run));
+}
+
+void Agenda::add(RealCall call) {
+  const std::optional<Transfer>& transfer = call.transfer;
+  const bool messages = transfer && transfer->as_messages();
+  Tag tag{messages ? -1 : -2, {}, 0, 0};
+  if (transfer && !messages) {
+    tag = {real_collectives_[call.comm]++, transfer->kind, transfer->count, transfer->type};
+  }
+  const Use use{call.comm, nullptr, call.queue};
+  runs_.push_back({use, 0, 0, messages, std::move(call.buffers), std::move(call.make), tag});
+}
+
+std::vector<Agenda::Run> Agenda::take_own(const Runs& under_way) {
+  return take(find_free(false, under_way, {}));
+}
+
+/// The real NCCL may wait in ncclGroupEnd for all the ranks of a call. So where one of them is not
+/// free yet the others wait with it, as long as anything else can go.
+std::vector<Agenda::Run> Agenda::take_real(const Runs& under_way) {
+  std::set<Tag> withheld;
+  std::vector<bool> free = find_free(true, under_way, withheld);
+  for (;;) {
+    const std::size_t before = withheld.size();
+    for (std::size_t i = 0; i < runs_.size(); ++i) {
+      if (runs_[i].real && !free[i]) withheld.insert(runs_[i].tag);
+    }
+    if (withheld.size() == before) break;
+    std::vector<bool> fewer = find_free(true, under_way, withheld);
+    if (std::count(fewer.begin(), fewer.end(), true) == 0) break;
+    free = std::move(fewer);
+  }
+  return take(free);
+}
+
+std::vector<bool> Agenda::find_free(bool real, const Runs& under_way,
+                                    const std::set<Tag>& withheld) const {
+  // By owner, since none needs a look at its own.
+  std::map<const Clique*, Runs> going;
+  for (const Run* run : under_way) going[run->use.clique].push_back(run);
+  Runs left;
+  std::vector<bool> free;
+  for (const Run& run : runs_) {
+    const auto blocked_by = [&](const Runs& runs) {
+      return std::any_of(runs.rbegin(), runs.rend(),
+                         [&](const Run* earlier) { return follows(run, *earlier); });
+    };
+    const auto blocks = [&](const auto& owner) {
+      return owner.first != run.use.clique && blocked_by(owner.second);
+    };
+    free.push_back((run.use.clique == nullptr) == real && withheld.count(run.tag) == 0 &&
+                   !blocked_by(left) && std::none_of(going.begin(), going.end(), blocks));
+    (free.back() ? going[run.use.clique] : left).push_back(&run);
+  }
+  return free;
+}
+
+std::vector<Agenda::Run> Agenda::take(const std::vector<bool>& chosen) {
+  std::vector<Run> taken;
+  std::vector<Run> left;
+  for (std::size_t i = 0; i < runs_.size(); ++i) {
+    (chosen[i] ? taken : left).push_back(std::move(runs_[i]));
+  }
+  runs_ = std::move(left);
+  return taken;
+}
+
+}  // namespace dp::detail::nccl

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "nccl/clique.hpp"
+
+namespace dp::detail::nccl {
+
+/// What a call occupies, and for whom: a clique, or with null the real NCCL.
+struct Use {
+  Comm comm;
+  Clique* clique;
+  std::optional<Queue> queue;
+};
+
+/// A call to the real NCCL that is put off.
+struct RealCall {
+  Comm comm = nullptr;
+  std::function<Result()> make;
+  std::optional<Queue> queue = std::nullopt;
+  std::optional<Transfer> transfer = std::nullopt;  ///< If it moves data.
+  std::vector<RankCall> buffers = {};               ///< What that comes to; empty if unknown.
+};
+
+/// The calls of one thread's group that have yet to start. A clique orders its own calls. This
+/// orders those of different cliques, and of the real NCCL, where they share a stream.
+class Agenda {
+ public:
+  /// Equal for the real calls that ranks may be making together.
+  using Tag = std::tuple<int, Transfer::Kind, std::size_t, int>;
+
+  /// Calls of one communicator on one stream, with nothing between them that they must follow.
+  struct Run {
+    Use use;
+    int rank;
+    int ranks;
+    bool messages;  ///< Its calls are sends and receives, and otherwise none is.
+    std::vector<RankCall> calls;
+    std::function<Result()> real;
+    Tag tag;
+  };
+
+  using Runs = std::vector<const Run*>;
+
+  bool empty() const { return runs_.empty(); }
+  bool has(Comm comm) const;
+
+  /// Adds a call that continues a run, and otherwise returns false.
+  bool extend(Comm comm, Stream stream, const Transfer& transfer);
+  void add(Comm comm, const Member& member, Stream stream, const Transfer& transfer);
+  void add(RealCall call);
+
+  /// These take the runs that follow nothing unfinished but their owner's own.
+  std::vector<Run> take_own(const Runs& under_way);
+  std::vector<Run> take_real(const Runs& under_way);
+
+ private:
+  std::vector<bool> find_free(bool real, const Runs& under_way,
+                              const std::set<Tag>& withheld) const;
+  std::vector<Run> take(const std::vector<bool>& chosen);
+
+  std::vector<Run> runs_;
+  std::map<Comm, int> real_collectives_;  // How many each communicator has called.
+};
+
+}  // namespace dp::detail::nccl
