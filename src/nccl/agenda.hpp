@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "nccl/clique.hpp"
+#include "nccl/real_call.hpp"
 
 namespace dp::detail::nccl {
 
@@ -16,15 +17,6 @@ struct Use {
   Comm comm;
   Clique* clique;
   std::optional<Queue> queue;
-};
-
-/// A call to the real NCCL that is put off.
-struct RealCall {
-  Comm comm = nullptr;
-  std::function<Result()> make;
-  std::optional<Queue> queue = std::nullopt;
-  std::optional<Transfer> transfer = std::nullopt;  ///< If it moves data.
-  std::vector<RankCall> buffers = {};               ///< What that comes to; empty if unknown.
 };
 
 /// The calls of one thread's group that have yet to start. A clique orders its own calls. This

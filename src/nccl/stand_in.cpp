@@ -8,7 +8,6 @@
 
 #include "dp/detail/replicator/allocate.hpp"
 #include "nccl/group.hpp"
-#include "nccl/transfers.hpp"
 
 namespace dp::detail::nccl {
 namespace {
@@ -307,32 +306,10 @@ Result StandIn::order_real(Comm comm, std::optional<Stream> stream, const Call& 
                              : group->schedule.agenda().has(comm));
   // Only work on a stream is waited for, and its communicator is sure to be alive for that.
   if (!waits) return call_real(call, stream ? comm : nullptr);
-  RealCall later = stream ? describe_real(comm, *stream, transfer) : RealCall{comm, nullptr};
+  RealCall later = stream ? describe_real(host_, comm, *stream, transfer) : RealCall{comm, nullptr};
   later.make = call;
   group->schedule.agenda().add(std::move(later));
   return 0;
-}
-
-/// Leaves out what the real NCCL will not say, and what it is going to refuse.
-RealCall StandIn::describe_real(Comm comm, Stream stream, const Transfer* transfer) {
-  RealCall call{comm, nullptr};
-  int device = 0;
-  if (host_.call_real("ncclCommCuDevice", comm, &device) == 0) call.queue = Queue{device, stream};
-  if (transfer == nullptr) return call;
-  call.transfer = *transfer;
-  call.transfer->reduction = 0;  // It may be one of the program's own.
-  int rank = 0;
-  int ranks = 0;
-  if (host_.call_real("ncclCommUserRank", comm, &rank) != 0 ||
-      host_.call_real("ncclCommCount", comm, &ranks) != 0) {
-    return call;
-  }
-  try {
-    append_calls(*call.transfer, rank, ranks, call.buffers);
-  } catch (const Refusal&) {
-    call.buffers.clear();
-  }
-  return call;
 }
 
 }  // namespace dp::detail::nccl

@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 
-#include "nccl/agenda.hpp"
 #include "nccl/lobby.hpp"
 
 namespace dp::detail::nccl {
@@ -83,7 +82,6 @@ class StandIn {
   Result failed(const char* name, const std::exception_ptr& error) noexcept;
   Result finish(Group& group);
   std::vector<Init> pass_on_inits(Group& group, Result& result);
-  RealCall describe_real(Comm comm, Stream stream, const Transfer* transfer);
   bool takes(const std::vector<Init>& inits);
 
   Host& host_;

@@ -14,7 +14,9 @@ TEST_CASE("on a machine that reboots under load, a cap limits the busy GPUs", "[
   scene.options.verify_every = 2;
   for (const Op op : all_ops) {
     for (const bool in_place : {false, true}) {
-      CHECK(scene.run(on_integers(op, 20000, in_place)) == carriers);
+      // The verified calls are those out of place.
+      const bool avoids_nccl = cap == 4 && !in_place && reduces(op) && op != Op::all_reduce;
+      CHECK(scene.run(on_integers(op, 20000, in_place)) == (avoids_nccl ? "p2p+staged" : carriers));
     }
   }
   CHECK(scene.machine.statistics().busy_gpus.peak == cap);

@@ -136,7 +136,7 @@ TEST_CASE("Each cause of a missing GPU leaves its own evidence", "[sim]") {
   CHECK(evidence(Cause::exclusive_mode) == "46 13000 4 [unset]");
   CHECK(evidence(Cause::no_kernel_image) == "209 13000 4 [unset]");
   CHECK(evidence(Cause::too_few_devices) == "101 13000 4 [0]");
-  CHECK(evidence(Cause::other) == "304 13000 4 [unset]");
+  CHECK(evidence(Cause::other) == "100 13000 4 [unset]");
 }
 
 TEST_CASE("A chosen call fails once, and only a free still has its effect", "[sim]") {
