@@ -22,11 +22,16 @@ function(dp_add_library name)
   dp_merge_by_folder(${name})
 endfunction()
 
-dp_glob(dp_sources src/*.cpp src/sim/*.cpp src/diagnosis/*.cpp)
-dp_add_library(dp STATIC ${dp_sources})
+dp_glob(dp_sim_sources src/sim/*.cpp)
+dp_add_library(dp_sim OBJECT ${dp_sim_sources})
+target_compile_options(dp_sim PRIVATE ${DP_HOT_OPTIMISATION})
+
+dp_glob(dp_sources src/*.cpp src/diagnosis/*.cpp)
+dp_add_library(dp STATIC ${dp_sources} $<TARGET_OBJECTS:dp_sim>)
 add_library(dp::dp ALIAS dp)
 # It takes as long as the rest together, so it gets a core of its own.
-set_source_files_properties(src/engine.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(src/engine.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${DP_HOT_OPTIMISATION}")
 
 # Also defined beside the CUDA driver, where it is not built, so that the linter sees it.
 dp_glob(dp_no_cuda_sources src/no_cuda/*.cpp)

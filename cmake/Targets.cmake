@@ -25,6 +25,10 @@ function(dp_optimise_lightly target)
     "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<CONFIG:Debug>>>:${DP_LIGHT_OPTIMISATION}>")
 endfunction()
 
+# For the code in which the tests spend their time, so that a build can leave the rest unoptimised.
+set(DP_HOT_OPTIMISATION "" CACHE STRING "A flag for the engine, the simulator and the tests' rig")
+mark_as_advanced(DP_HOT_OPTIMISATION)
+
 # Every unit pays to parse dp's headers. Merging the .cpp files of each folder pays once per folder.
 function(dp_merge_by_folder target)
   if(NOT DP_UNITY)

@@ -29,6 +29,7 @@ if(DP_WITH_CUDA)
   target_include_directories(dp_test_support PUBLIC "${PROJECT_SOURCE_DIR}/cuda")
   target_link_libraries(dp_test_support PUBLIC dp::loaded_headers)
 endif()
+target_compile_options(dp_test_support PRIVATE ${DP_HOT_OPTIMISATION})
 dp_add_warnings(dp_test_support)
 dp_merge_by_folder(dp_test_support)
 

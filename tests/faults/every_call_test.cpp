@@ -95,7 +95,7 @@ TEST_CASE("any one driver call may fail", "[campaign]") {
   for (const Order& order : {Order{Transport::nccl, Transport::p2p, Transport::staged},
                              Order{Transport::p2p, Transport::staged}}) {
     int failures = 0;
-    for (std::uint64_t call = 1; failures < 5; ++call) {
+    for (std::uint64_t call = 1; failures < 5; call += is_quick() ? 11 : 1) {
       INFO("Call " << call << " with " << to_string(order.front()) << " first");
       const InterruptedRun run(order, call);
       INFO(run.failed_call << " failed. " << run.error);
@@ -111,6 +111,7 @@ TEST_CASE("any one driver call may fail", "[campaign]") {
       causes.insert(run.causes.begin(), run.causes.end());
     }
   }
+  if (is_quick()) return;
   for (const char* call :
        {"cudaSetDevice", "cudaMalloc", "cudaHostAlloc", "cudaFree", "cudaDeviceEnablePeerAccess",
         "cudaMemcpyAsync", "cudaMemcpyPeerAsync", "cudaEventRecord", "cudaEventQuery",

@@ -40,12 +40,6 @@ std::uint64_t seed_count() {
   return std::stoul(text);
 }
 
-bool is_quick() {
-  const std::string text = test_setting("DP_TEST_QUICK");
-  if (text.empty() || text == "0" || text == "1") return text == "1";
-  throw std::invalid_argument("DP_TEST_QUICK must be 0 or 1");
-}
-
 std::vector<Transports> transport_settings(bool forced_too) {
   if (!test_setting("DP_TRANSPORTS").empty()) return {Options().transports};
   std::vector<Transports> settings{{Transport::nccl, Transport::p2p, Transport::staged},
@@ -108,6 +102,12 @@ std::string to_string(const Case& which) {
     lead = ",";
   }
   return text + ", seed " + std::to_string(which.seed);
+}
+
+bool is_quick() {
+  const std::string text = test_setting("DP_TEST_QUICK");
+  if (text.empty() || text == "0" || text == "1") return text == "1";
+  throw std::invalid_argument("DP_TEST_QUICK must be 0 or 1");
 }
 
 bool on_real_gpus() {

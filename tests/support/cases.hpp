@@ -27,6 +27,8 @@ std::string to_string(const Case& which);
 
 /// Whether DP_TEST_RIG is "gpu", rather than "sim" or unset. Throws for anything else.
 bool on_real_gpus();
+/// Whether DP_TEST_QUICK asks for a short run.
+bool is_quick();
 
 /// How many cases a test takes. On real GPUs, `few` leaves out NCCL alone and P2P alone, as does
 /// a machine with more than eight.
