@@ -17,8 +17,8 @@ namespace {
 
 namespace variable = torch::autograd::impl;
 
-const std::shared_ptr<Module>& not_null(const std::shared_ptr<Module>& module, const char* call,
-                                        const char* argument) {
+std::shared_ptr<Module> not_null(std::shared_ptr<Module> module, const char* call,
+                                 const char* argument) {
   if (!module) throw InvalidArgument(call, argument, "is null");
   return module;
 }
