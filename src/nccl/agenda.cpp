@@ -36,6 +36,19 @@ bool follows(const Agenda::Run& later, const Agenda::Run& earlier) {
   return strict || interfere(later, earlier);
 }
 
+/// Whether a real run would get onto its stream ahead of an earlier run of dp's, which would then
+/// wait for it. Only the rest of an exchange that has begun may.
+bool jumps_ahead(const Agenda::Run& run, const Agenda::Runs& left, const Agenda::Runs& going) {
+  const auto passed = [&](const Agenda::Run* earlier) {
+    return !earlier->real && same_stream(run.use, earlier->use);
+  };
+  const auto begun = [&](const Agenda::Run* earlier) {
+    return run.messages && earlier->messages && earlier->use.comm == run.use.comm;
+  };
+  return std::any_of(left.begin(), left.end(), passed) &&
+         std::none_of(going.begin(), going.end(), begun);
+}
+
 }  // namespace
 
 bool Agenda::has(Comm comm) const {
@@ -92,7 +105,25 @@ std::vector<Agenda::Run> Agenda::take_real(const Runs& under_way) {
     if (std::count(fewer.begin(), fewer.end(), true) == 0) break;
     free = std::move(fewer);
   }
-  return take(free);
+  return !under_way.empty() && splits_collective(free) ? std::vector<Run>() : take(free);
+}
+
+/// Whether a free collective has a partner on another GPU that waits only for dp's calls under way.
+bool Agenda::splits_collective(const std::vector<bool>& free) const {
+  const std::vector<bool> soon = find_free(true, {}, {});
+  std::map<Tag, Device> late;
+  for (std::size_t i = 0; i < runs_.size(); ++i) {
+    const Run& run = runs_[i];
+    if (soon[i] && !free[i] && !run.messages && run.use.queue) {
+      late.emplace(run.tag, run.use.queue->device);
+    }
+  }
+  for (std::size_t i = 0; i < runs_.size(); ++i) {
+    const std::optional<Queue>& queue = runs_[i].use.queue;
+    const auto partner = late.find(runs_[i].tag);
+    if (free[i] && queue && partner != late.end() && partner->second != queue->device) return true;
+  }
+  return false;
 }
 
 std::vector<bool> Agenda::find_free(bool real, const Runs& under_way,
@@ -111,7 +142,8 @@ std::vector<bool> Agenda::find_free(bool real, const Runs& under_way,
       return owner.first != run.use.clique && blocked_by(owner.second);
     };
     free.push_back((run.use.clique == nullptr) == real && withheld.count(run.tag) == 0 &&
-                   !blocked_by(left) && std::none_of(going.begin(), going.end(), blocks));
+                   !blocked_by(left) && !(real && jumps_ahead(run, left, going[nullptr])) &&
+                   std::none_of(going.begin(), going.end(), blocks));
     (free.back() ? going[run.use.clique] : left).push_back(&run);
   }
   return free;

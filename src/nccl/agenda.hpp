@@ -52,6 +52,7 @@ class Agenda {
   std::vector<Run> take_real(const Runs& under_way);
 
  private:
+  bool splits_collective(const std::vector<bool>& free) const;
   std::vector<bool> find_free(bool real, const Runs& under_way,
                               const std::set<Tag>& withheld) const;
   std::vector<Run> take(const std::vector<bool>& chosen);

@@ -15,8 +15,13 @@ void Schedule::add(Comm comm, const Member& member, Stream stream, const Transfe
 
 bool Schedule::release_real(Result& result) {
   const std::vector<Agenda::Run> runs = agenda_.take_real(under_way());
-  for (auto run = runs.begin(); run != runs.end() && !is_failure(result); ++run) {
-    result = real_.add(run->use.queue ? run->use.comm : nullptr, run->real);
+  try {
+    for (auto run = runs.begin(); run != runs.end() && !is_failure(result); ++run) {
+      result = real_.add(run->use.queue ? run->use.comm : nullptr, run->real);
+    }
+  } catch (...) {
+    real_.close(false);  // Or it would swallow this thread's later calls.
+    throw;
   }
   return !runs.empty();
 }

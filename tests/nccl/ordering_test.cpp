@@ -153,6 +153,34 @@ TEST_CASE("the real NCCL gets the calls that belong together in one group", "[nc
     }) == 0);
     CHECK(world.real_calls == "start a3 a2 a1 a0 end start b3 b2 b1 b0 end");
   }
+  SECTION("a collective of which one rank follows a call of dp's that another thread holds up") {
+    World::on_threads(2, [&](int thread) {
+      if (thread == 1) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(30));
+        return world.call(own[1], sum_of(a[1]));
+      }
+      return world.group([&] {
+        own_sum(0);
+        for (const int i : {0, 2}) world.call_real(i, "a", sum_of(a[i]));
+      });
+    });
+    CHECK(world.real_calls == "start a0 a2 end");
+  }
+  SECTION("no receive ahead of a call of dp's, which its sender may be waiting for") {
+    CHECK(world.for_all(2, [&](int i) {
+      world.call_real(i, "a", sum_of(a[i] + 1));
+      own_sum(i);
+      if (i == 0) world.call_real(0, "receive", receive_of(a[0] + 2, 7));
+    }) == 0);
+    CHECK(world.real_calls == "start a0 a1 end start receive0 end");
+  }
+  SECTION("an end, also after a function that it lacks") {
+    const auto missing = [&] { return world.Host::call_real("ncclAlltoAll"); };
+    CHECK(world.group([&] {
+      world.enter([&] { return world.stand_in.order_real(world.real_comm(0), nullptr, missing); });
+    }) == code::invalid_usage);
+    CHECK(world.real_calls == "start end");
+  }
   SECTION("none of a group that dp refuses") {
     CHECK(world.group([&] {
       real_sum("a", 1);
