@@ -61,7 +61,7 @@ struct Fallback {
     staging_shrunk,    ///< Pinned memory is short, so the ring is smaller.
     staging_pageable,  ///< No memory could be pinned.
     peer_hang,         ///< In the child of Options::child_prover.
-    peer_unproved,     ///< That child could not try some links, which stay closed.
+    peer_unproved,     ///< Some links could not be proved, as by that child, and are out of use.
   };
 
   Cause cause = Cause::retry;

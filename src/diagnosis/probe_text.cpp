@@ -10,7 +10,7 @@ namespace dp::detail::diagnosis {
 namespace {
 
 /// Raise the number with any change to the fields, or to an enumeration among them.
-constexpr std::string_view probe_mark = "dp-probe-1 ";
+constexpr std::string_view probe_mark = "dp-probe-2 ";
 
 /// Writes values as words or reads them back, so that one list of fields serves both ways.
 class Words {

@@ -97,9 +97,10 @@ bool Oracle::excuses(const Fallback& fallback) const {
     case Cause::staging_shrunk:
     case Cause::staging_pageable:
       return any({FaultKind::no_pinned}) || scenario_.machine.pinned_limit <= (1 << 20);
-    case Cause::retry:
-    case Cause::peer_hang:  // These two come from a child process, which no scenario has.
     case Cause::peer_unproved:
+      return any({FaultKind::oom}) && any({FaultKind::peer_corrupt, FaultKind::nccl_corrupt});
+    case Cause::retry:
+    case Cause::peer_hang:  // It comes from a child process, which no scenario has.
       break;
   }
   return false;

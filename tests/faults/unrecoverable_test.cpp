@@ -77,12 +77,15 @@ TEST_CASE("what cannot be recovered names the unsafe buffers, and ends all use",
 }
 
 TEST_CASE("a lost GPU that only NCCL notices is not taken for NCCL's own fault", "[faults]") {
-  Scene scene("gtx1080ti-x3", "device-lost:2@1");
+  sim::Description machine = sim::preset("gtx1080ti-x3");
+  machine.quirks.sticky_spreads = false;
+  Scene scene(machine, "device-lost:2@1");
   Spec spec = on_integers(Op::gather, 200);
   spec.sizes = {100, 100, 0};
   const Exercise exercise(scene.rig, spec);
   const auto error = thrown_by<Unrecoverable>([&] { exercise.run(scene.replicator()); });
   CHECK(error.code() == 999);
+  CHECK(scene.fallbacks() == "");
 }
 
 TEST_CASE("an unrecoverable error that nobody waits for goes to the log", "[faults]") {

@@ -90,7 +90,7 @@ class Network {
            request.name,
            {},
            error.code(),
-           std::string("the other links could not be proved again, and are out of use: ") +
+           std::string("the other links could not be proved again, and wait for reprobe(): ") +
                error.what()});
     }
     refresh();
