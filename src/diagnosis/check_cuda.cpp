@@ -54,6 +54,9 @@ void add_no_device(const Case& c, const Mishap& mishap) {
     }
     if (c.host.gpus_on_bus == 0 && !c.host.wsl && c.host.kernel_module.empty()) {
       finding.cause = "This machine has no NVIDIA GPU at all, so a driver alone will not help.";
+      finding.remedy =
+          "Use a machine that has one; on a cluster or in a cloud, ask for a GPU. To rehearse "
+          "without one, add --simulate k80-x4.";
       finding.guess = true;
     } else if (mishap.cause == Cause::no_driver && !c.host.kernel_module.empty()) {
       finding.cause = "Kernel module " + c.host.kernel_module +
