@@ -11,7 +11,16 @@ if(WAY STREQUAL "installed")
   # Moved after the install, because a package must not depend on where it was put.
   run("${CMAKE_COMMAND}" --install "${BUILD_DIR}" --config "${CONFIG}" --prefix "${WORK_DIR}/staged")
   file(RENAME "${WORK_DIR}/staged" "${WORK_DIR}/prefix")
-  set(source_of_dp "-Ddp_ROOT=${WORK_DIR}/prefix")
+  # Nor on the checkout, which holds this build's dependencies.
+  file(GLOB_RECURSE package_files "${WORK_DIR}/prefix/*.cmake")
+  foreach(package_file IN LISTS package_files)
+    file(READ "${package_file}" text)
+    string(FIND "${text}" "\"${SOURCE_DIR}/" position)
+    if(NOT position EQUAL -1)
+      message(FATAL_ERROR "${package_file} refers to ${SOURCE_DIR}")
+    endif()
+  endforeach()
+  set(source_of_dp "-DCMAKE_PREFIX_PATH=${WORK_DIR}/prefix")
 else()
   # A repository of the files as they are now. The checkout's own would lack uncommitted changes,
   # and a source archive has none.

@@ -1,6 +1,7 @@
 #include "plugin.hpp"
 
 #include <algorithm>
+#include <dp/dlpack.hpp>
 #include <dp/dp.hpp>
 #include <numeric>
 #include <vector>
