@@ -19,6 +19,9 @@ if(DP_TEST_ONLY)
       list(REMOVE_ITEM case_sources "${source}")
     endif()
   endforeach()
+  if(NOT case_sources MATCHES "/faults/[^/;]*_test\\.cpp")
+    list(FILTER case_sources EXCLUDE REGEX "/faults/[^/]*$")
+  endif()
 endif()
 
 add_library(dp_test_support OBJECT ${support_sources})
@@ -41,6 +44,11 @@ if(DP_WITH_CUDA)
   target_link_libraries(dp_tests PRIVATE dp_nccl_functions)
 endif()
 dp_optimise_lightly(dp_tests)
+if(DP_HOT_OPTIMISATION)
+  # The linker keeps the first copy of each inline function, which should be an optimised one.
+  target_link_options(dp_tests PRIVATE
+    "LINKER:--whole-archive,$<TARGET_FILE:dp>,--no-whole-archive")
+endif()
 dp_merge_by_folder(dp_tests)
 
 # Programs that the tests start, to watch a process exit or fork.

@@ -1,3 +1,5 @@
+#include <catch2/generators/catch_generators_adapters.hpp>
+
 #include "faults/scene.hpp"
 
 namespace dp::test {
@@ -84,7 +86,8 @@ TEST_CASE("running out of device memory leaks nothing and leaves dp usable", "[f
 }
 
 TEST_CASE("memory stays within its bounds through two fallbacks", "[faults]") {
-  Scene scene(GENERATE("k80-x4", "k80-x16"), "nccl-op@2, peer-error@3");
+  Scene scene(GENERATE(take(is_quick() ? 1 : 2, values({"k80-x4", "k80-x16"}))),
+              "nccl-op@2, peer-error@3");
   scene.options.bucket_bytes = 16 << 10;
   scene.options.staging_bytes = 64 << 10;
   scene.options.verify_every = 1;

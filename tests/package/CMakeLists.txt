@@ -39,6 +39,11 @@ foreach(name CMAKE_CXX_COMPILER CMAKE_CXX_COMPILER_LAUNCHER CMAKE_CXX_FLAGS CMAK
     string(APPEND cache "set(${name} [[${${name}}]] CACHE STRING \"\")\n")
   endif()
 endforeach()
+set(DP_TEST_CONSUMER_COMPILER "" CACHE STRING "Another C++ compiler for the consumers")
+if(DP_TEST_CONSUMER_COMPILER)
+  string(APPEND cache
+         "set(CMAKE_CXX_COMPILER [[${DP_TEST_CONSUMER_COMPILER}]] CACHE STRING \"\" FORCE)\n")
+endif()
 if(DP_WITH_CUDA)
   # One architecture is enough, and quicker.
   list(GET CMAKE_CUDA_ARCHITECTURES 0 architecture)
