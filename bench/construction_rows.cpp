@@ -1,5 +1,4 @@
 #include "../tests/emulator/control.hpp"
-#include "dp/detail/links/link_table.hpp"
 #include "rows.hpp"
 
 namespace dp::bench {
@@ -15,10 +14,6 @@ double construction_ms(Rig& rig, Transport first, const std::string& child,
   options.transports.assign(std::find(all_transports.begin(), all_transports.end(), first),
                             all_transports.end());
   rig.clear();
-  // A child is started only for what the process has not tried yet.
-  detail::LinkTable::of(*options.backend.driver()).change_verdicts([](detail::Verdicts& verdicts) {
-    verdicts = {};
-  });
   std::unique_ptr<Replicator> replicator;
   const double time = time_of(
       [&] { replicator = std::make_unique<Replicator>(rig.devices(Rig::most_ranks), options); });

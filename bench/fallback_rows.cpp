@@ -22,6 +22,8 @@ Options options_for(const FaultCase& fault_case) {
   // Long enough for a healthy init, which the first construction of a process is slowest at.
   options.nccl_timeout = std::chrono::seconds(2);
   options.log = nullptr;
+  // A child would not have the faults, which start in this process.
+  options.child_prover.clear();
   return options;
 }
 

@@ -3,6 +3,8 @@
 #include <cstdlib>
 
 #include "../tests/emulator/control.hpp"
+#include "dp/backend.hpp"
+#include "dp/detail/links/link_table.hpp"
 #include "dp/devices.hpp"
 
 namespace dp::bench {
@@ -42,11 +44,9 @@ Replicator& Rig::replicator(Setup setup) {
   }
   shared.replicator.reset();
   // Each further try could cost a whole timeout.
-  if (++shared.builds > 2) {
-    throw std::runtime_error(std::string(to_string(setup.transport)) + " has failed twice");
-  }
+  if (++shared.builds > 2) throw std::runtime_error("its Replicator has fallen back twice");
   Options options;
-  options.transports = {setup.transport};
+  if (setup.transport) options.transports = {*setup.transport};
   options.verify_every = setup.verify_every;
   try {
     return shared.replicator.emplace(devices(setup.ranks), options);
@@ -63,6 +63,9 @@ BareNccl& Rig::bare_nccl(bool blocking) {
 void Rig::clear() {
   bare_.clear();
   replicators_.clear();
+  detail::LinkTable::of(*Backend().driver()).change_verdicts([](detail::Verdicts& verdicts) {
+    verdicts = {};
+  });
   const int used = std::min(gpus_, most_ranks);
   for (int from = 0; from < used; ++from) {
     use(from);

@@ -13,9 +13,9 @@
 
 namespace dp::bench {
 
-/// Default options, with one transport forced.
+/// Default options, with one transport forced if one is given.
 struct Setup {
-  Transport transport = Transport::staged;
+  std::optional<Transport> transport;
   int ranks = 4;
   std::uint64_t verify_every = Options().verify_every;
 };
@@ -41,7 +41,7 @@ class Rig {
   Replicator& replicator(Setup setup);
   BareNccl& bare_nccl(bool blocking);
 
-  /// Drops what is shared and closes every peer link, as in a new process.
+  /// Drops what is shared, closes every peer link and forgets every verdict, as in a new process.
   void clear();
 
  private:
@@ -53,7 +53,7 @@ class Rig {
 
   int gpus_;
   bool emulated_;
-  std::map<std::tuple<Transport, int, std::uint64_t>, Shared> replicators_;
+  std::map<std::tuple<std::optional<Transport>, int, std::uint64_t>, Shared> replicators_;
   std::map<bool, BareNccl> bare_;
 };
 

@@ -118,24 +118,23 @@ Result blocks_used(StreamRig& rig, StreamCase what) {
   return result;
 }
 
-/// One checked call at a time, each waited for, as a blocking call that used the kernels would be.
-Result beside_blocking(Rig& shared, StreamRig& rig, StreamCase what, Transport transport) {
+/// A Replicator's checked calls with the default options, which give small reductions to the
+/// kernels, beside those of one that may use only NCCL and one that may use only peer copies.
+Result blocking_calls(Rig& shared, StreamRig& rig, StreamCase what) {
   const Collective work = what.on(rig);
-  Contender kernels =
-      rig.with_dp("dp", work, transport == Transport::staged ? transport : Transport::p2p);
-  kernels.enqueue = [enqueue = kernels.enqueue, ranks = kernels.ranks] {
-    enqueue();
-    for (const Communicator& rank : ranks) rank.synchronize();
+  rig.require_nccl();
+  const auto side = [&](const char* name, std::optional<Transport> transport) {
+    const Operation operation = work.prepare(shared.replicator({transport, rig.ranks(), 1}));
+    return Side{name, work.expectation, [operation] { operation.run(); }};
   };
-  if (transport == Transport::nccl) rig.require_nccl();
-  Replicator& replicator = shared.replicator({transport, rig.ranks(), 1});
-  const Operation operation = work.prepare(replicator);
-  const Report before = replicator.report();
-  Result result = rig.compare({kernels, {"blocking", work.expectation, [&] { operation.run(); }}});
-  check_carrier(before, replicator.report(), transport);
-  result.lines.push_back({"one call and its wait, us: dp's own kernels beside a Replicator over " +
-                              std::string(to_string(transport)),
-                          what.name(), result.microseconds, time_in(result, "blocking")});
+  Result result = compare(
+      {side("dp", std::nullopt), side("nccl", Transport::nccl), side("copies", Transport::p2p)},
+      what.in_place ? After::reset : After::itself);
+  const Report report = shared.replicator({std::nullopt, rig.ranks(), 1}).report();
+  result.lines.push_back(
+      {"a blocking call, checked, us: by default, beside over NCCL (the route; by copies)",
+       what.name(), result.microseconds, time_in(result, "nccl"), std::nullopt,
+       report.last_route + "; " + figure(time_in(result, "copies"))});
   return result;
 }
 
@@ -169,14 +168,13 @@ void add_stream_rows(Table& table, Rig& shared, StreamRig& rig) {
   for (const std::uint64_t bytes : {4 * kib, mib, 64 * mib}) {
     add_stream_case(table, rig, "sms", {CollectiveKind::all_reduce, bytes}, blocks_used);
   }
-  for (const Transport transport : all_transports) {
-    for (const CollectiveKind kind : {CollectiveKind::all_reduce, CollectiveKind::reduce_scatter}) {
-      for (const std::uint64_t bytes : {4 * kib, 256 * kib, 4 * mib, 64 * mib}) {
-        add_stream_case(table, rig, "blocking/" + std::string(to_string(transport)), {kind, bytes},
-                        [&shared, transport](StreamRig& on, StreamCase what) {
-                          return beside_blocking(shared, on, what, transport);
-                        });
-      }
+  for (const std::uint64_t bytes : {4 * kib, 256 * kib, 4 * mib, 16 * mib}) {
+    for (const StreamCase& each : {StreamCase{CollectiveKind::all_reduce, bytes},
+                                   StreamCase{CollectiveKind::all_reduce, bytes, true},
+                                   StreamCase{CollectiveKind::reduce_scatter, bytes}}) {
+      add_stream_case(table, rig, "blocking", each, [&shared](StreamRig& on, StreamCase what) {
+        return blocking_calls(shared, on, what);
+      });
     }
   }
   add_overlap_rows(table, rig);

@@ -34,9 +34,10 @@ dp_glob(dp_core_sources src/values/*.cpp src/driver/*.cpp src/processes/*.cpp sr
         src/execution/*.cpp src/group/*.cpp src/probe/*.cpp src/api/*.cpp src/modules/*.cpp
         src/diagnosis/*.cpp)
 dp_add_library(dp_core OBJECT ${dp_core_sources})
-# It takes as long as the rest together, so it gets a core of its own.
-set_source_files_properties(src/execution/engine.cpp PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${DP_HOT_OPTIMISATION}")
+target_compile_options(dp_core PRIVATE ${DP_HOT_OPTIMISATION})
+# These take as long as the rest of their folders, so each gets a core of its own.
+set_source_files_properties(src/execution/engine.cpp src/planning/make_plan.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Also defined beside the CUDA driver, where it is not built, so that the linter sees it.
 dp_glob(dp_no_cuda_sources src/no_cuda/*.cpp)

@@ -26,7 +26,7 @@ function(dp_optimise_lightly target)
 endfunction()
 
 # For the code in which the tests spend their time, so that a build can leave the rest unoptimised.
-set(DP_HOT_OPTIMISATION "" CACHE STRING "A flag for the engine, the simulator and the tests' rig")
+set(DP_HOT_OPTIMISATION "" CACHE STRING "A flag for the core, the simulator and the tests' rig")
 mark_as_advanced(DP_HOT_OPTIMISATION)
 
 # Every unit pays to parse dp's headers. Merging the .cpp files of each folder pays once per folder.

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
+
 #include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/driver/sharing.hpp"
 #include "process.hpp"
@@ -124,6 +126,7 @@ class CudaDriver final : public Driver, public Inspector, public Sharing {
   }
 
   StalledFrees stalled_frees_;
+  std::atomic<bool> launches_early_{true};  // Every GPU's kernel for packets allows it.
 };
 
 }  // namespace dp::detail::gpu

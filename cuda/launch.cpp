@@ -87,7 +87,7 @@ Status load_kernels() {
 
 Status CudaDriver::load_protocol(Device device, unsigned& blocks) {
   std::vector<const void*> kernels{protocol_kernel(protocol::Kernel::packets, 1)};
-  for (auto which = 0; which <= static_cast<int>(protocol::Kernel::network); ++which) {
+  for (auto which = 0; which <= static_cast<int>(protocol::Kernel::scale); ++which) {
     kernels.push_back(
         protocol_kernel(static_cast<protocol::Kernel>(which), protocol::most_segments));
   }
@@ -99,6 +99,10 @@ Status CudaDriver::load_protocol(Device device, unsigned& blocks) {
     }
     // A block of the largest kernels takes all the registers of a multiprocessor.
     blocks = std::min(blocks, static_cast<unsigned>(processors));
+    // Older code, which a new GPU may run too, would not wait for the kernel ahead of it.
+    cudaFuncAttributes packets{};
+    if (cudaFuncGetAttributes(&packets, kernels[0]) != cudaSuccess || packets.ptxVersion < 90)
+      launches_early_ = false;
     return load_all(kernels);
   });
 }
@@ -107,9 +111,20 @@ Status CudaDriver::launch(Queue queue, const protocol::Launch& launch) {
   const protocol::Arguments& call = launch.arguments;
   void* argument = const_cast<protocol::Launch*>(&launch);
   return call_on(queue.device, "cudaLaunchKernel", [&] {
-    return cudaLaunchKernel(protocol_kernel(call.kernel, call.segment_count), dim3(call.blocks),
-                            dim3(protocol_threads(call.kernel)), &argument, 0,
-                            native(queue.stream));
+    const void* kernel = protocol_kernel(call.kernel, call.segment_count);
+    const dim3 threads(protocol_threads(call.kernel));
+#if CUDART_VERSION >= 13000
+    // A quarter of a small call is its launch, which can overlap the end of the kernel ahead.
+    if (call.kernel == protocol::Kernel::packets && launches_early_) {
+      cudaLaunchAttribute early{};
+      early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      early.val.programmaticStreamSerializationAllowed = 1;
+      const cudaLaunchConfig_t config{dim3(call.blocks),    threads, 0,
+                                      native(queue.stream), &early,  1};
+      return cudaLaunchKernelExC(&config, kernel, &argument);
+    }
+#endif
+    return cudaLaunchKernel(kernel, dim3(call.blocks), threads, &argument, 0, native(queue.stream));
   });
 }
 

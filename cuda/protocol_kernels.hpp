@@ -4,9 +4,11 @@
 
 namespace dp::detail::gpu {
 
-/// All of an exchange's blocks must fit on the GPU at once, so they are small.
+/// All of an exchange's blocks must fit on the GPU at once, so they are small. Packets have a
+/// thread each, and two warps more for the headers.
 constexpr unsigned protocol_threads(protocol::Kernel which) {
-  return which == protocol::Kernel::packets || which == protocol::Kernel::exchange ? 256 : 512;
+  if (which == protocol::Kernel::packets) return 256 + 64;
+  return which == protocol::Kernel::exchange ? 256 : 512;
 }
 
 /// Takes a protocol::Launch. Long arguments slow a launch down, so the kernel for a small call with

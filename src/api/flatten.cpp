@@ -61,18 +61,21 @@ Collective flat_collective(const Engine& engine, const TensorList& tensors, cons
 
   std::vector<Move>& moves = collective.local.emplace_back();
   moves.reserve(tensors.size());
+  const auto use = packing ? ArgumentChecker::Use::read : ArgumentChecker::Use::write;
+  checker.reserve(tensors.size() + 1, use);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const TensorView& tensor = tensors[i];
     if (tensor.device() != flat.device()) {
       list_name[i].refuse("is on " + to_string(tensor.device()) + ", but flat is on " +
                           to_string(flat.device()));
     }
-    checker.add(tensor, list_name[i],
-                packing ? ArgumentChecker::Use::read : ArgumentChecker::Use::write);
-    if (tensor.elements() == 0) continue;
-    Move& move =
-        moves.emplace_back(Move{region_of(tensor, {}), buffer.after(offsets[i]), tensor.bytes()});
-    if (!packing) std::swap(move.from, move.to);
+    checker.add(tensor, list_name[i], use);
+    const std::uint64_t bytes = tensor.bytes();
+    if (bytes == 0) continue;
+    Move& move = moves.emplace_back();
+    (packing ? move.from : move.to) = region_of(tensor, {});
+    (packing ? move.to : move.from) = buffer.after(offsets[i]);
+    move.bytes = bytes;
   }
   checker.finish(collective);
   return collective;

@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "dp/detail/processes/launcher.hpp"
+#include "values/files.hpp"
 #include "values/text.hpp"
 
 namespace dp::command {

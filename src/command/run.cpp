@@ -49,6 +49,9 @@ bool preload(const char* file, const JobFolder& job) {
 void pass_to_program(const HiddenLinks& hidden, const JobFolder& job) {
   ::setenv(job_folder_variable, job.path().c_str(), 1);
   ::setenv(hidden_links_variable, hidden.bus_ids().c_str(), 1);
+  ::setenv("DP_NCCL_MODE", "stream", 0);
+  // NCCL waits for a late rank without limit, and the program may count on that.
+  ::setenv("DP_CALLER_TIMEOUT", "24h", 0);
   if (!hidden.any_bad()) return;
   // NCCL cannot be told about one link. dp takes that variable to mean that no link is to be
   // trusted, unless its transports are named.
@@ -93,9 +96,12 @@ std::string records_text(const Records& records, bool has_shim) {
     unprotected += record.is_protected ? 0 : 1;
     for (const Fallback& fallback : record.fallbacks) add_distinct(fallbacks, fallback);
     if (!record.is_protected || ++protected_count > most_listed) continue;
-    text += wrapped("dp run: ", "protected " + counted(record.ranks, "rank") + " on " +
-                                    gpus_text(record.devices) + " in process " +
-                                    std::to_string(record.pid) + ", " + carried_text(record) + ".");
+    text +=
+        wrapped("dp run: ", "protected " + counted(record.ranks, "rank") + " on " +
+                                gpus_text(record.devices) +
+                                (record.in_one_process ? " in process " + std::to_string(record.pid)
+                                                       : " in several processes") +
+                                ", " + carried_text(record) + ".");
   }
   if (protected_count > most_listed) {
     text +=
@@ -106,7 +112,7 @@ std::string records_text(const Records& records, bool has_shim) {
   if (unprotected != 0) {
     text += wrapped("dp run: ",
                     "NOT protected: " + counted(unprotected, "rank") +
-                        " went to NCCL itself. dp takes only communicators within one process.");
+                        " made calls that went to NCCL itself. dp's lines above say which.");
   }
   if (!records.empty()) return text;
   return has_shim ? "dp run: no NCCL call reached dp, so none was protected.\n"

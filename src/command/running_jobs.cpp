@@ -8,32 +8,25 @@
 #include <filesystem>
 #include <map>
 
+#include "values/files.hpp"
 #include "values/text.hpp"
 
 namespace dp::command {
 namespace {
 
 using detail::file_text;
+using detail::names_in;
 using detail::StatusRecord;
+using Names = std::set<std::string>;
 namespace fs = std::filesystem;
-
-/// Processes and their files come and go meanwhile, which is no error.
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    entries.push_back(entry->path());
-  }
-  return entries;
-}
 
 /// By inode. A forked child has its parent's files, but has not mapped them.
 std::map<std::uint64_t, fs::path> status_files_of(const fs::path& process) {
   const std::string name = "/memfd:" + std::string(StatusRecord::file_name) + " (deleted)";
   std::map<std::uint64_t, fs::path> files;
   std::string maps;
-  for (const fs::path& file : entries_of(process / "fd")) {
+  for (const std::string& number : names_in(process / "fd").value_or(Names())) {
+    const fs::path file = process / "fd" / number;
     std::error_code error;
     struct stat status {};
     if (fs::read_symlink(file, error) != name || ::stat(file.c_str(), &status) != 0) continue;
@@ -52,12 +45,6 @@ std::string steady_text(const fs::path& file) {
   return text;
 }
 
-bool is_stopped(const fs::path& process) {
-  // "pid (name) state ...". The name may hold anything.
-  const std::string line = file_text(process / "stat");
-  return detail::starts_with(detail::lower_case(line.substr(line.rfind(')') + 1)), " t");
-}
-
 void add_page(RunningJobs& jobs, const ProcessPage& page) {
   for (std::vector<ProcessPage>& group : jobs.groups) {
     if (page.record.job != 0 && group.front().record.job == page.record.job)
@@ -70,11 +57,12 @@ void add_page(RunningJobs& jobs, const ProcessPage& page) {
 
 RunningJobs find_running_jobs() {
   RunningJobs jobs;
-  for (const fs::path& process : entries_of("/proc")) {
+  for (const std::string& name : names_in("/proc").value_or(Names())) {
+    const fs::path process = "/proc/" + name;
     ProcessPage page;
     struct stat owner {};
-    if (!detail::read_number(process.filename().string(), page.pid) ||
-        ::stat(process.c_str(), &owner) != 0 || owner.st_uid != ::geteuid()) {
+    if (!detail::read_number(name, page.pid) || ::stat(process.c_str(), &owner) != 0 ||
+        owner.st_uid != ::geteuid()) {
       continue;
     }
     for (const auto& [inode, file] : status_files_of(process)) {
@@ -88,7 +76,8 @@ RunningJobs find_running_jobs() {
       }
       std::memcpy(&page.record, bytes.data(), sizeof page.record);
       page.file = inode;
-      page.stopped = is_stopped(process);
+      const char state = detail::ProcessStat::of(process).state;
+      page.stopped = state == 'T' || state == 't';
       page.program = file_text(process / "cmdline");
       std::replace(page.program.begin(), page.program.end(), '\0', ' ');
       page.program = std::string(detail::trimmed(page.program));

@@ -104,6 +104,9 @@ int run_stress(const Common& common, const StressArguments& arguments) {
               << std::endl;
   };
   Options options = target.options(ramp.devices);
+  // With this little, the simulator's short bursts take the routes that real ones do.
+  if (target.simulated())
+    options.staging_bytes = std::min<std::uint64_t>(options.staging_bytes, 512 << 10);
   std::set<std::string> warnings;
   if (options.log) options.log = [&warnings](std::string_view text) { warnings.emplace(text); };
   try {

@@ -90,12 +90,12 @@ class LogScanner {
     previous_start_ = start;
   }
 
-  std::vector<Sighting> finish() {
+  std::vector<Occurrence> finish() {
     read(0, "");
-    sightings_.erase(std::remove_if(sightings_.begin(), sightings_.end(),
-                                    [](const Sighting& each) { return each.count == 0; }),
-                     sightings_.end());
-    return std::move(sightings_);
+    occurrences_.erase(std::remove_if(occurrences_.begin(), occurrences_.end(),
+                                      [](const Occurrence& each) { return each.count == 0; }),
+                       occurrences_.end());
+    return std::move(occurrences_);
   }
 
  private:
@@ -117,10 +117,11 @@ class LogScanner {
              {"Traceback (most recent call last)", Kind::traceback}};
     for (const ErrorTopic& topic : error_topics()) {
       for (const KnownError& error : topic.errors) {
-        for (const std::string_view message : error.messages) add_uses(message, sightings_.size());
-        for (const int xid : error.xids) errors_by_xid_[xid] = sightings_.size();
-        errors_by_id_[error.id] = sightings_.size();
-        sightings_.emplace_back().error = &error;
+        for (const std::string_view message : error.messages)
+          add_uses(message, occurrences_.size());
+        for (const int xid : error.xids) errors_by_xid_[xid] = occurrences_.size();
+        errors_by_id_[error.id] = occurrences_.size();
+        occurrences_.emplace_back().error = &error;
       }
     }
     std::vector<std::string_view> phrases;
@@ -181,14 +182,14 @@ class LogScanner {
     }
     std::set<std::string_view> families;
     for (const auto& [error, column] : line.errors) {
-      Sighting& sighting = sightings_[error];
-      const std::string_view family = sighting.error->family;
+      Occurrence& occurrence = occurrences_[error];
+      const std::string_view family = occurrence.error->family;
       if (!family.empty() && !families.insert(family).second) continue;
-      if (xid) sighting.xids.insert(*xid);
-      if (sighting.count++ != 0) continue;
-      sighting.line = line.number;
-      sighting.column = column;
-      sighting.quote = quote_of(column > line.text.size() ? both_lines() : line.text, column);
+      if (xid) occurrence.xids.insert(*xid);
+      if (occurrence.count++ != 0) continue;
+      occurrence.line = line.number;
+      occurrence.column = column;
+      occurrence.quote = quote_of(column > line.text.size() ? both_lines() : line.text, column);
     }
     line.errors.clear();
     line.xid = line.nccl_warning = line.exception = std::nullopt;
@@ -196,7 +197,7 @@ class LogScanner {
 
   // list_phrases() fills these four before the matcher is built.
   std::vector<PhraseUse> uses_;
-  std::vector<Sighting> sightings_;
+  std::vector<Occurrence> occurrences_;
   std::map<int, std::size_t> errors_by_xid_;
   std::map<std::string_view, std::size_t> errors_by_id_;
   PhraseMatcher matcher_;
@@ -209,7 +210,9 @@ class LogScanner {
 }  // namespace
 
 ScannedLog scan_log(std::istream& in) {
-  LogScanner scanner;
+  // Building its automaton takes longer than reading most logs.
+  static const LogScanner unused;
+  LogScanner scanner = unused;
   const std::uint64_t lines = read_log_lines(
       in, [&](std::uint64_t number, std::string_view text) { scanner.read(number, text); });
   return {lines, scanner.finish()};

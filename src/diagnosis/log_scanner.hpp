@@ -11,7 +11,7 @@
 namespace dp::detail::diagnosis {
 
 /// A known error that a log holds.
-struct Sighting {
+struct Occurrence {
   const KnownError* error = nullptr;
   std::uint64_t line = 0;   ///< The first that has it.
   std::size_t column = 0;   ///< Where its message ends there.
@@ -22,7 +22,7 @@ struct Sighting {
 
 struct ScannedLog {
   std::uint64_t lines = 0;
-  std::vector<Sighting> sightings;  ///< In the table's order.
+  std::vector<Occurrence> occurrences;  ///< In the table's order.
 };
 
 /// Reads a log once, and keeps only the first line of each error. Throws as read_log_lines() does.

@@ -12,6 +12,7 @@
 #include <sstream>
 
 #include "dp/detail/driver/inspector.hpp"
+#include "values/files.hpp"
 #include "values/text.hpp"
 
 namespace dp::detail {
@@ -35,16 +36,6 @@ bool file_has(const fs::path& path, const char* word) {
 bool is_there(const fs::path& path) {
   std::error_code error;
   return fs::exists(path, error);
-}
-
-std::optional<std::set<std::string>> names_in(const fs::path& folder) {
-  std::error_code error;
-  std::set<std::string> names;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.insert(entry->path().filename());
-  }
-  return error ? std::nullopt : std::optional(names);
 }
 
 std::optional<std::uint64_t> read_shm_free(const fs::path& root) {
@@ -192,17 +183,11 @@ std::string read_kernel_module(const fs::path& root) {
 void read_processes(const fs::path& root, HostFacts& host) {
   for (const std::string& name : names_in(root / "proc").value_or(std::set<std::string>())) {
     if (name.find_first_not_of("0123456789") != std::string::npos) continue;
-    // "pid (name) state ...", with the start in field 22. The name may hold anything.
-    const std::string line = file_start(root / "proc" / name / "stat");
-    std::istringstream fields(line.substr(line.rfind(')') + 1));
-    char state = 'Z';
-    fields >> state;
-    if (state == 'Z') continue;  // A container without an init never reaps its zombies.
-    std::string ticks;
-    for (int field = 4; field <= 22; ++field) fields >> ticks;
+    const ProcessStat process = ProcessStat::of(root / "proc" / name);
+    if (process.state == 'Z') continue;  // A container without an init never reaps its zombies.
     host.processes[std::strtoll(name.c_str(), nullptr, 10)] =
-        std::chrono::seconds(std::strtoll(ticks.c_str(), nullptr, 10) / ::sysconf(_SC_CLK_TCK));
-    if (line.find("(nv-fabricmanage") != std::string::npos) host.fabric_manager = true;
+        std::chrono::seconds(process.start / ::sysconf(_SC_CLK_TCK));
+    if (starts_with(process.name, "nv-fabricmanage")) host.fabric_manager = true;
   }
   std::ifstream stat(root / "proc/stat");
   for (std::string line; std::getline(stat, line);) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "dp/detail/driver/devices.hpp"
+#include "dp/detail/execution/transports.hpp"
 #include "dp/detail/planning/plan_text.hpp"
 #include "dp/detail/values/host_memory.hpp"
 
@@ -55,10 +56,13 @@ std::shared_ptr<Engine> Engine::start(DeviceList ranks, Options options, ChildPr
 Engine::Engine(DeviceList ranks, Options options, ChildProbe child_probe, const char* call)
     : options_(std::move(options)),
       child_probe_(child_probe),
-      monitor_(ranks, options_, shown_kind(call)),
-      executor_(std::move(ranks), options_, monitor_),
-      transports_(executor_, call),
-      queue_(driver().process(), executor_.ranks(), options_.caller_timeout, monitor_.status()) {}
+      ranks_(std::move(ranks)),
+      monitor_(ranks_, options_, shown_kind(call)),
+      executor_(std::make_unique<Executor>(ranks_, options_, monitor_)),
+      transports_(std::make_unique<Transports>(*executor_, call)),
+      queue_(driver().process(), ranks_, options_.caller_timeout, monitor_.status()) {}
+
+Engine::~Engine() = default;
 
 void Engine::reprobe(Probing probing) {
   queue_.in_order({}, [&] {
@@ -68,15 +72,16 @@ void Engine::reprobe(Probing probing) {
 }
 
 void Engine::probe_up_to(std::uint64_t bytes, const char* call) {
-  queue_.in_order({}, [&] { transports_.probe_up_to(bytes, call, "probe"); });
+  queue_.in_order({}, [&] { transports_->probe_up_to(bytes, call, "probe"); });
 }
 
 void Engine::probe(const char* call, const char* operation, Probing probing,
                    const UnprovedLinks& unproved) {
   const Monitor::Scope scope(driver(), Phase::setup, operation);
   monitor_.journal(operation, 0, "proofs", [&] {
-    executor_.restore_limits();
-    transports_.open(call, operation, probing, unproved);
+    executor_->restore_limits();
+    executor_->kernels().open();
+    transports_->open(call, operation, probing, unproved);
     return true;
   });
 }
@@ -116,21 +121,50 @@ std::future<void> Engine::post(Prepared& prepared, StreamDependency after) {
   return queue_.post(std::move(after), [this, &prepared] { complete(prepared); });
 }
 
+Algorithm Engine::choose(const Collective& collective, Checking checking) {
+  const Algorithm other = transports_->choose(collective, checking);
+  // NCCL keeps its place in an order that the user gave.
+  const bool may_yield = other == Algorithm::reduce || !has_chosen_order_;
+  KernelSession& kernels = executor_->kernels();
+  const Router& router = transports_->router();
+  // The number of the host's copies grows with the square of the ranks.
+  const std::uint64_t largest =
+      kernels.budget() / 4 * (other == Algorithm::nccl ? 2 : ranks().size());
+  return kernels.in_use() && may_yield && checking != Checking::confirming &&
+                 router.suits_kernels(collective, largest) && kernels.reserve(router)
+             ? Algorithm::kernels
+             : other;
+}
+
+void Engine::compile(Executable& executable, const Collective& collective, Checking checking,
+                     const Progress& progress) {
+  for (;;) {
+    try {
+      return executor_->compile(executable, collective, choose(collective, checking),
+                                transports_->router(), checking, progress);
+    } catch (const OutOfMemory&) {
+      // dp can do without the kernels, whose memory may be just what is missing.
+      if (executor_->kernels().device_bytes() == 0) throw;
+      executor_->kernels().close();
+    }
+  }
+}
+
 Executable& Engine::executable_for(Prepared& prepared, Checking checking,
                                    const Progress& progress) {
   const Collective& collective = prepared.collective;
-  transports_.follow_verdicts(collective.name);
+  transports_->follow_verdicts(collective.name);
   auto& [executable, generation] = prepared.cached.at(checking == Checking::off ? 0 : 1);
   const bool reusable = progress.offsets.empty() && checking != Checking::confirming;
   // Scratch memory that it had may have been freed since, in a shortage.
-  if (!reusable || generation != transports_.generation() ||
-      executable.reserve(executor_.workspace(), collective.call).has_value()) {
+  if (!reusable || generation != transports_->generation() ||
+      (executable.plan().by_kernels && !executor_->kernels().is_ready()) ||
+      executable.reserve(executor_->workspace(), collective.call).has_value()) {
     generation = 0;
     do {
-      executor_.compile(executable, collective, transports_.choose(collective, checking),
-                        transports_.router(), checking, progress);
-    } while (transports_.probe_for(executable.plan(), collective));
-    if (reusable) generation = transports_.generation();
+      compile(executable, collective, checking, progress);
+    } while (transports_->probe_for(executable.plan(), collective));
+    if (reusable) generation = transports_->generation();
   }
   return executable;
 }
@@ -171,7 +205,7 @@ void Engine::attempt_until_done(Prepared& prepared, Progress& progress) {
       checking = Checking::confirming;
       nccl_deviation = outcome.deviation;
     } else if (failure->kind != Failure::Kind::local) {
-      transports_.retire(*failure, collective);
+      transports_->retire(*failure, collective);
     } else if (!std::exchange(retried, true)) {
       monitor_.fell_back({Fallback::Cause::retry, collective.name, failure->devices, failure->code,
                           failure->what + "; trying once more"});
@@ -196,15 +230,17 @@ Outcome Engine::attempt(Prepared& prepared, Checking checking, double nccl_devia
     const auto note_commits = gsl::finally([&] {
       if (outcome.committed != nullptr) progress.payload = outcome.committed->progress.payload;
     });
-    executor_.execute(executable, collective.call, outcome);
+    executor_->execute(executable, collective.call, outcome);
     return !outcome.failure;
   });
+  if (plan.by_kernels && (!outcome.failure || outcome.failure->recoverable()))
+    retire_bad_links(collective);
   if (!outcome.failure) {
     // If dp's own sums fail the check too, the data is the cause, as in an overflow.
     if (checking == Checking::confirming && outcome.deviation <= 1)
       judge_nccl(collective, nccl_deviation);
     monitor_.finished(collective.name, plan, checking != Checking::off);
-    sampler_.passed(plan, executor_.workspace());
+    sampler_.passed(plan, executor_->workspace());
     return outcome;
   }
   if (outcome.committed != nullptr) {
@@ -214,10 +250,28 @@ Outcome Engine::attempt(Prepared& prepared, Checking checking, double nccl_devia
   const Failure& failure = *outcome.failure;
   if (!failure.recoverable()) give_up(options_, collective.call, failure);
   if (!outcome.torn) return outcome;
-  if (failure.kind != Failure::Kind::local) transports_.retire(failure, collective);
+  if (failure.kind != Failure::Kind::local) transports_->retire(failure, collective);
   throw TransferError(std::string(collective.call) + ": " + failure.what +
                           ", while results were replacing the inputs.",
                       failure.devices, failure.code);
+}
+
+void Engine::retire_bad_links(const Collective& collective) {
+  std::optional<Failure> last;
+  for (const Failure& failure : executor_->kernels().bad_links()) {
+    if (failure.kind == Failure::Kind::local) {
+      executor_->kernels().stop();
+      monitor_.fell_back({Fallback::Cause::retry,
+                          collective.name,
+                          {failure.devices[0]},
+                          0,
+                          failure.what + "; they went through the host"});
+    } else if (const std::optional<Failure> earlier = std::exchange(last, failure)) {
+      transports_->take_out(*earlier, collective.name);
+    }
+  }
+  // This probes the other links, so it comes once no probe can hang on a bad one.
+  if (last) transports_->retire(*last, collective);
 }
 
 /// NCCL's sums failed their check, and dp's own have passed it and replaced them.
@@ -228,7 +282,7 @@ void Engine::judge_nccl(const Collective& collective, double deviation) {
                     0,
                     "NCCL's result was not the sum of its inputs, and dp's own is"};
     failure.what += sampler_.suspects(failure);
-    transports_.retire(failure, collective);
+    transports_->retire(failure, collective);
   } else {
     monitor_.fell_back({Fallback::Cause::retry, collective.name, {}, 0, doubtful_sum_text});
   }

@@ -191,16 +191,29 @@ void ProcessTransports::import_inboxes(ProtocolMemory& memory, const std::vector
     links_.at(pair).state = LinkState::open;
     links_.at(pair).reason.clear();
   }
+  struct Inbox {
+    std::optional<IpcHandle> handle;
+    protocol::Vector* address;
+  };
   IpcHandle own{};
   const Status exported = chosen.empty() ? Status{} : memory.export_inbox(own);
-  const auto handles = processes_.all_gather(exported.ok() ? std::optional(own) : std::nullopt);
+  const std::vector<Inbox> inboxes = processes_.all_gather(
+      Inbox{exported.ok() ? std::optional(own) : std::nullopt, memory.inbox()});
   for (int peer = 0; peer < processes_.size(); ++peer) {
     if (peer == processes_.rank()) continue;
     const Pair pair = pair_of(processes_.rank(), peer);
     if (links_.at(pair).state != LinkState::open) continue;
     Status status = exported;
-    // A peer that has no handle says so itself.
-    if (const auto& handle = handles[peer]; status.ok() && handle) {
+    if (processes_.is_in_this_process(peer)) {
+      status = {};
+      memory.use_inbox(peer, inboxes[peer].address);
+      if (pair.first != pair.second) {
+        table_.open(
+            own_device_, in_table_[gpu_of_[peer]], [] { return true; },
+            [&](Device, Device, Status refusal) { status = refusal; });
+      }
+    } else if (const auto& handle = inboxes[peer].handle; status.ok() && handle) {
+      // A peer that has no handle says so itself.
       status = memory.import_inbox(peer, *handle);
       if (status.ok() && pair.first != pair.second)
         table_.set_open(own_device_, in_table_[gpu_of_[peer]], true);

@@ -14,6 +14,16 @@ T* placed_at(std::byte* memory, std::uint64_t offset) {
 
 }  // namespace
 
+protocol::Deadlines deadlines_for(const Options& options) {
+  const auto count = [](Duration duration) { return static_cast<std::uint64_t>(duration.count()); };
+  // A rank may wait out each of its links in turn, and must not seem silent meanwhile.
+  const Duration link = std::min<Duration>(std::chrono::milliseconds(100),
+                                           options.transfer_timeout / (2 * protocol::most_ranks));
+  return {count(link), count(options.transfer_timeout), count(options.caller_timeout),
+          count(nccl_transfer_limit(options) + 2 * options.nccl_timeout + options.transfer_timeout),
+          count(options.error_grace)};
+}
+
 ProtocolMemory::ProtocolMemory(Driver& driver, const DeviceList& devices, ProcessGroup* processes,
                                const LaunchLimits& limits, const protocol::Deadlines& deadlines)
     : driver_(driver), processes_(processes), own_(devices.size()) {
@@ -30,8 +40,9 @@ ProtocolMemory::ProtocolMemory(Driver& driver, const DeviceList& devices, Proces
   const std::uint64_t states_at = reserve(states * sizeof(protocol::ChannelState));
   const std::uint64_t busy_at = reserve(states * sizeof(std::uint32_t));
   const std::uint64_t progress_at = reserve(sizeof(std::uint64_t));
+  const std::uint64_t unmatched_at = reserve(sizeof(std::uint64_t));
   table_bytes_ = pinned_bytes_;
-  const std::uint64_t control_at = reserve(sizeof(protocol::Control));
+  const std::uint64_t control_at = reserve(states * sizeof(protocol::Control));
   const std::uint64_t status_at = reserve(sizeof(protocol::RankStatus));
   const std::uint64_t statuses_at = reserve(states * sizeof(protocol::ChannelStatus));
   const std::uint64_t projections_at = reserve(
@@ -67,7 +78,7 @@ ProtocolMemory::ProtocolMemory(Driver& driver, const DeviceList& devices, Proces
     std::byte* const pinned = own.first_tables = pinned_of(rank);
     std::byte* const local = own.local.data();
     boxes_[rank].inbox = placed_at<Vector>(own.inbox.data(), 0);
-    own.control = placed_at<protocol::Control>(pinned, control_at);
+    own.controls = {placed_at<protocol::Control>(pinned, control_at), states};
     own.context = {layout,
                    deadlines,
                    rank,
@@ -77,7 +88,8 @@ ProtocolMemory::ProtocolMemory(Driver& driver, const DeviceList& devices, Proces
                    placed_at<std::uint64_t>(local, progress_at),
                    placed_at<Vector>(local, table_bytes_),
                    nullptr,
-                   own.control,
+                   placed_at<std::uint64_t>(local, unmatched_at),
+                   own.controls.data(),
                    placed_at<protocol::RankStatus>(pinned, status_at),
                    placed_at<protocol::ChannelStatus>(pinned, statuses_at)};
   }
@@ -174,7 +186,7 @@ Status ProtocolMemory::initialise(int rank, Stream stream) const {
   protocol::ChannelState first{};
   // The counters wrap within the first few calls, so that every test crosses that point.
   first.headers = first.steps = std::uint64_t{0} - 4;
-  first.links = static_cast<protocol::RankSet>(load_word(mine.control->links));
+  first.links = links(rank);
   std::fill_n(placed_at<protocol::ChannelState>(first_value_of(context.states), 0),
               context.layout.states(), first);
   const auto upload = [&](const Memory& to, const void* from, std::uint64_t bytes) {
@@ -190,6 +202,12 @@ void ProtocolMemory::abandon(std::unique_ptr<ProtocolMemory> memory) noexcept {
   static std::atomic<ProtocolMemory*> latest{nullptr};
   ProtocolMemory* const kept = memory.release();
   kept->abandoned_before_ = latest.exchange(kept);
+}
+
+protocol::RankSet ProtocolMemory::bad_links(int rank) const {
+  std::uint64_t bad = 0;
+  for (const protocol::ChannelStatus& status : statuses(rank)) bad |= load_word(status.bad_links);
+  return static_cast<protocol::RankSet>(bad) & links(rank);
 }
 
 void ProtocolMemory::add_bytes(int rank, Bytes& bytes) const {

@@ -6,12 +6,6 @@
 #include "dp/detail/values/host_memory.hpp"
 
 namespace dp::detail {
-namespace {
-
-/// This handle names another stream on every thread, NCCL's own included.
-bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) == 2; }
-
-}  // namespace
 
 StreamEngine::~StreamEngine() {
   const bool drained = !driver().process().poisoned() && drain();
@@ -149,6 +143,7 @@ const char* StreamEngine::launch_parts(int rank, const LaunchPlan& plan, Queue q
     const auto launch_as = [&](protocol::Kernel kernel) {
       launch.arguments.kernel = kernel;
       launched(driver().launch(queue, launch), queue, call);
+      if (kernel == protocol::Kernel::scale) return;
       if (route == nullptr || kernel == protocol::Kernel::network)
         route = routes.at(static_cast<std::size_t>(kernel));
     };
@@ -175,6 +170,12 @@ Status StreamEngine::query(int rank, std::optional<Stream> stream) {
                                : driver().query_event(device(rank), orders_[rank].latest.get());
   // After a query that fails the work may still run, and so still need its memory.
   return status.ok() || status.fatal() ? status : Status::cuda(cuda_code::not_ready, status.call);
+}
+
+bool StreamEngine::is_idle(int rank) { return query(local(rank), std::nullopt).ok(); }
+
+bool StreamEngine::has_failed_call(int rank) const {
+  return load_word(memory_->context(local(rank)).status->held) != 0;
 }
 
 void StreamEngine::synchronize(int rank, std::optional<Stream> stream) {

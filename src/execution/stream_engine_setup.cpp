@@ -5,6 +5,7 @@
 #include "dp/detail/driver/await_frees.hpp"
 #include "dp/detail/driver/nccl_versions.hpp"
 #include "dp/detail/execution/stream_engine.hpp"
+#include "dp/detail/execution/transports.hpp"
 
 namespace dp::detail {
 namespace {
@@ -19,16 +20,6 @@ void check_busy_gpus(const Options& options, const DeviceList& ranks) {
                         "is " + std::to_string(options.max_busy_gpus) +
                             " (DP_MAX_BUSY_GPUS), and all " + std::to_string(gpus) +
                             " GPUs' kernels must run at once. Use dp::Replicator instead");
-}
-
-protocol::Deadlines deadlines_for(const Options& options) {
-  const auto count = [](Duration duration) { return static_cast<std::uint64_t>(duration.count()); };
-  // A rank may wait out each of its links in turn, and must not seem silent meanwhile.
-  const Duration link = std::min<Duration>(std::chrono::milliseconds(100),
-                                           options.transfer_timeout / (2 * protocol::most_ranks));
-  return {count(link), count(options.transfer_timeout), count(options.caller_timeout),
-          count(nccl_transfer_limit(options) + 2 * options.nccl_timeout + options.transfer_timeout),
-          count(options.error_grace)};
 }
 
 /// Why a Communicator cannot use an NCCL that works; null if it can.
@@ -92,16 +83,13 @@ void StreamEngine::set_up() {
   executor.workspace().free_scratch();
   await_frees(driver(), engine_->ranks(), options.caller_timeout, communicator_call);
 
-  std::ptrdiff_t sharing = 1;
-  for (const Device gpu : all) sharing = std::max(sharing, std::count(all.begin(), all.end(), gpu));
   unsigned blocks = LaunchLimits::most_blocks;
   for (const Device gpu : engine_->ranks())
     detail::check(driver(), driver().load_protocol(gpu, blocks), communicator_call, gpu);
   if (processes_) {
     for (const unsigned each : processes_->all_gather(blocks)) blocks = std::min(blocks, each);
   }
-  limits_ = LaunchLimits::of(options, static_cast<unsigned>(all.size()),
-                             static_cast<unsigned>(sharing), blocks);
+  limits_ = LaunchLimits::of(options, all, blocks);
   memory_ = std::make_unique<ProtocolMemory>(driver(), engine_->ranks(), processes_.get(), limits_,
                                              deadlines_for(options));
   std::vector<Queue> queues;
@@ -113,6 +101,11 @@ void StreamEngine::set_up() {
   }
   own_queue_ = queues.front();
   if (process_transports_) process_transports_->open(*memory_);
+  limits_.through_host = !transports_->router().mesh();
+  if (processes_) {
+    for (const int each : processes_->all_gather(limits_.through_host ? 1 : 0))
+      limits_.through_host = limits_.through_host || each != 0;
+  }
 
   watchdog_ = std::make_unique<Watchdog>(executor, *transports_, *memory_, processes_.get());
   Watchdog& watchdog = *watchdog_;
@@ -152,7 +145,7 @@ void StreamEngine::try_kernels(const std::vector<Queue>& queues) {
     for (std::size_t i = 0; i < ranks.size() && first.ok(); ++i)
       first = queue_one(ranks[i], queues[i]);
     for (std::size_t i = 0; i < ranks.size() && !first.ok(); ++i)
-      store_word(memory_->control(ranks[i]).stopped, 1);
+      memory_->tell(ranks[i], &protocol::Control::stopped, 1);
     for (const Queue queue : queues) {
       const Status status = poll_for(driver(), 3 * limit, [&] {
         if (processes_) watchdog.look();
@@ -181,7 +174,7 @@ void StreamEngine::try_kernels(const std::vector<Queue>& queues) {
     barrier.arguments.context.deadlines.caller = barrier.arguments.context.deadlines.transfer;
     return driver().launch(queue, barrier);
   });
-  for (const int rank : ranks) store_word(memory_->control(rank).released, 0);
+  for (const int rank : ranks) memory_->tell(rank, &protocol::Control::released, 0);
   watchdog.look();
   if (!watchdog.failed()) return;
   try {

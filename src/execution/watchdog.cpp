@@ -60,7 +60,7 @@ void Watchdog::fail_locked(const std::exception_ptr& error) {
   error_ = error;
   failed_ = true;
   if (processes_ != nullptr) processes_->fail(error);
-  for (const int rank : memory_.own_ranks()) store_word(memory_.control(rank).stopped, 1);
+  for (const int rank : memory_.own_ranks()) memory_.tell(rank, &protocol::Control::stopped, 1);
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& cause) {
@@ -156,12 +156,10 @@ std::exception_ptr Watchdog::error_in(int rank, const protocol::ChannelStatus& s
 
 void Watchdog::retire_links() {
   for (const int rank : memory_.own_ranks()) {
-    std::uint64_t bad = 0;
-    for (const protocol::ChannelStatus& status : memory_.statuses(rank))
-      bad |= load_word(status.bad_links);
-    for (int peer = 0; bad != 0 && peer < memory_.ranks(); ++peer) {
-      // A kernel also reports links that it has merely seen go out of use.
-      if (((bad & load_word(memory_.control(rank).links)) >> peer & 1) == 0) continue;
+    for (protocol::RankSet rest = memory_.bad_links(rank); rest != 0; rest &= rest - 1) {
+      const int peer = __builtin_ctz(rest);
+      // Ranks that share GPUs share their link, which may have just gone.
+      if (!protocol::has(memory_.links(rank), peer)) continue;
       const std::string what = "stores between " + name_of_rank(std::min(rank, peer)) + " and " +
                                name_of_rank(std::max(rank, peer)) + " were lost, late or changed";
       if (devices_[rank] != devices_[peer]) {
@@ -187,11 +185,8 @@ void Watchdog::retire_links() {
 void Watchdog::publish_links() {
   if (std::exchange(published_, transports_.generation()) == transports_.generation()) return;
   for (const int rank : memory_.own_ranks()) {
-    protocol::RankSet links = 0;
-    for (int peer = 0; peer < memory_.ranks(); ++peer) {
-      if (peer != rank && transports_.router().has_link(rank, peer)) links |= protocol::only(peer);
-    }
-    store_word(memory_.control(rank).links, links & ~seen_[rank].unusable);
+    memory_.tell(rank, &protocol::Control::links,
+                 transports_.router().links_of(rank) & ~seen_[rank].unusable);
   }
 }
 

@@ -9,17 +9,6 @@
 namespace dp::detail {
 namespace {
 
-/// The ranks that chose `color`, in their new order.
-std::vector<int> ranks_of_color(const std::vector<StreamGroup::Choice>& choices, int color) {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < static_cast<int>(choices.size()); ++rank) {
-    if (choices[rank].color == color) ranks.push_back(rank);
-  }
-  std::stable_sort(ranks.begin(), ranks.end(),
-                   [&](int a, int b) { return choices[a].key < choices[b].key; });
-  return ranks;
-}
-
 int position_in(const std::vector<int>& ranks, int rank) {
   return static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
 }

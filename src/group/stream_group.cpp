@@ -2,20 +2,25 @@
 
 #include <algorithm>
 #include <chrono>
-#include <map>
 
 namespace dp::detail {
 
+std::vector<int> StreamGroup::ranks_of_color(const std::vector<Choice>& choices, int color) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < static_cast<int>(choices.size()); ++rank) {
+    if (choices[rank].color == color) ranks.push_back(rank);
+  }
+  std::stable_sort(ranks.begin(), ranks.end(),
+                   [&](int a, int b) { return choices[a].key < choices[b].key; });
+  return ranks;
+}
+
 std::vector<StreamGroup::Member> StreamGroup::split(const std::vector<Choice>& choices) {
   engine_.check();
-  std::map<int, std::vector<int>> colors;
-  for (int rank = 0; rank < static_cast<int>(choices.size()); ++rank) {
-    if (choices[rank].color >= 0) colors[choices[rank].color].push_back(rank);
-  }
   std::vector<Member> members(choices.size());
-  for (auto& [color, ranks] : colors) {
-    std::stable_sort(ranks.begin(), ranks.end(),
-                     [&](int a, int b) { return choices[a].key < choices[b].key; });
+  for (std::size_t first = 0; first < choices.size(); ++first) {
+    if (choices[first].color < 0 || members[first].group) continue;
+    const std::vector<int> ranks = ranks_of_color(choices, choices[first].color);
     DeviceList devices;
     for (const int rank : ranks) devices.push_back(engine_.engine().ranks()[rank]);
     const auto group =

@@ -16,13 +16,15 @@ struct CommunicatorRecord {
 
   int pid = 0;
   int ranks = 0;
-  /// If not, this is one of those ranks, which has gone to NCCL, and the rest is empty.
+  /// If not, this is one of those ranks, with calls that went to NCCL, and the rest is empty.
   bool is_protected = false;
   std::vector<Device> devices = {};
   std::uint64_t operations = 0;
   std::string last_route = {};
   std::array<std::uint64_t, all_transports.size()> bytes = {};
   std::vector<Fallback> fallbacks = {};
+  /// If not, `pid` is that of this machine's first rank, and `devices` has this machine's alone.
+  bool in_one_process = true;
 };
 
 /// As for the probe's records.

@@ -3,6 +3,7 @@
 #include "dp/detail/driver/check.hpp"
 #include "dp/detail/driver/devices.hpp"
 #include "dp/detail/execution/engine.hpp"
+#include "dp/detail/links/link_table.hpp"
 #include "probe/copy_rates.hpp"
 #include "values/text.hpp"
 

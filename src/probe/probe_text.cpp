@@ -114,7 +114,8 @@ class FieldCodec {
   void field(ProbeFailure& x) { (*this)(x.step, x.kind, x.what, x.devices, x.cause, x.code); }
   void field(ProbeEnd& /*nothing*/) {}
   void field(CommunicatorRecord& x) {
-    (*this)(x.pid, x.ranks, x.is_protected, x.devices, x.operations, x.last_route, x.fallbacks);
+    (*this)(x.pid, x.ranks, x.is_protected, x.devices, x.operations, x.last_route, x.fallbacks,
+            x.in_one_process);
     for (std::uint64_t& bytes : x.bytes) field(bytes);
   }
 

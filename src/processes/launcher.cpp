@@ -9,6 +9,7 @@
 #include "dp/detail/values/hash.hpp"
 #include "dp/error.hpp"
 #include "processes/meeting_socket.hpp"
+#include "values/files.hpp"
 #include "values/text.hpp"
 
 namespace dp::detail {
@@ -87,16 +88,19 @@ bool started_with(const std::string& process, std::string_view name) {
 /// whatever shells lie between.
 std::string launcher_process(std::string_view marker) {
   for (std::string pid = std::to_string(::getppid());;) {
-    std::string line;
-    std::getline(std::ifstream("/proc/" + pid + "/stat"), line, '\0');
-    // The fields are counted from the end of the program's name, which may have spaces.
-    std::istringstream rest(line.substr(line.rfind(')') + 1));
-    std::array<std::string, 20> fields;
-    for (std::string& field : fields) rest >> field;
-    if (!started_with("/proc/" + pid, marker)) return pid + "@" + fields.back();
-    pid = fields[1];
+    const ProcessStat process = ProcessStat::of("/proc/" + pid);
+    if (!started_with("/proc/" + pid, marker)) return pid + "@" + std::to_string(process.start);
+    pid = std::to_string(process.parent);
   }
 }
+
+const Launcher* find_launcher() {
+  const auto is_set = [](const Launcher& each) { return !variable(each.marker).empty(); };
+  const auto* const found = std::find_if(launchers.begin(), launchers.end(), is_set);
+  return found != launchers.end() ? found : nullptr;
+}
+
+}  // namespace
 
 CommunicatorId id_named(const std::string& text) {
   std::array<std::uint64_t, 2> hashes{0, 1};
@@ -108,8 +112,8 @@ CommunicatorId id_named(const std::string& text) {
   return id;
 }
 
-/// Processes can meet on a socket only under one kernel, and in one network namespace. Those that
-/// NCCL is told are on different machines count as such here too.
+// Processes can meet on a socket only under one kernel, and in one network namespace. Those that
+// NCCL is told are on different machines count as such here too.
 std::string machine_name() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -118,13 +122,14 @@ std::string machine_name() {
   return boot + " " + std::to_string(network.st_ino) + " " + std::string(variable("NCCL_HOSTID"));
 }
 
-const Launcher* find_launcher() {
-  const auto is_set = [](const Launcher& each) { return !variable(each.marker).empty(); };
-  const auto* const found = std::find_if(launchers.begin(), launchers.end(), is_set);
-  return found != launchers.end() ? found : nullptr;
+std::optional<bool> launched_on_several_machines() {
+  const Launcher* const found = find_launcher();
+  if (found == nullptr) return std::nullopt;
+  if (const std::string_view local = variable(found->local_size); !local.empty())
+    return local != variable(found->size);
+  const std::string_view machines = variable(found->machines);
+  return machines.empty() ? std::nullopt : std::optional(machines != "1");
 }
-
-}  // namespace
 
 std::optional<CommunicatorId> id_of_launched_job() {
   const Launcher* const found = find_launcher();

@@ -1,5 +1,7 @@
 #include "dp/detail/processes/process_group.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <mutex>
@@ -16,6 +18,7 @@ namespace dp::detail {
 
 /// What one rank tells the others. Each counter is raised after what it announces is written.
 struct Posts {
+  std::uint64_t process;  ///< Its process_number(), written before its first gather.
   std::atomic<std::uint64_t> gathers;
   /// By the parity of the gather. No rank can be two ahead of one that is still reading.
   std::array<std::array<std::byte, ProcessGroup::most_gathered>, 2> gathered;
@@ -67,6 +70,12 @@ std::uint64_t job_of(const CommunicatorId& id) {
   return job | 1;
 }
 
+/// Random, and different in a forked child.
+std::uint64_t process_number() {
+  static const std::uint64_t drawn = job_of(CommunicatorId::make());
+  return hash64(drawn, ::getpid());
+}
+
 Greeting greeting_of(const CommunicatorId& id, int rank, int size) {
   Greeting greeting;
   greeting.secret = id.secret;
@@ -82,6 +91,7 @@ struct ProcessGroup::State {
     file = std::move(shared);
     mapping = map_shared_file(file, 0, board_bytes);
     board = reinterpret_cast<Board*>(mapping.get());
+    board->posts.at(rank).process = process_number();
     presence.emplace(gsl::span(board->presences).first(size), rank);
   }
   bool is_gone(int rank) const {
@@ -181,6 +191,10 @@ void ProcessGroup::ask_to_join(const CommunicatorId& id, const std::function<voi
   job_ = state_->board->job;
 }
 
+bool ProcessGroup::is_in_this_process(int rank) const {
+  return state_->board->posts.at(rank).process == process_number();
+}
+
 std::string ProcessGroup::name_of(int rank) const {
   const int pid = state_->board != nullptr ? state_->board->presences.at(rank).pid() : 0;
   return "rank " + std::to_string(number_of(rank)) +
@@ -250,7 +264,10 @@ std::vector<const std::byte*> ProcessGroup::gather(const void* mine, std::size_t
       if (never) std::rethrow_exception(failure() ? failure() : loss_of(rank));
       missing.push_back(rank);
     }
-    if (!missing.empty()) check();
+    if (missing.empty()) return missing;
+    check();
+    // Another thread may have aborted this rank.
+    if (posts.at(rank_).failed) std::rethrow_exception(failure());
     return missing;
   });
   if (!absent.empty()) {

@@ -37,7 +37,9 @@ struct Config {
 
   std::size_t size;
   unsigned magic;
-  std::array<int, 5> numbers;
+  unsigned version;
+  int blocking;
+  std::array<int, 3> numbers;
   const char* net_name;
   std::array<int, 2> more_numbers;
   const char* comm_name;
@@ -55,6 +57,22 @@ struct CallConfig {
   std::uint64_t profiler_tag;
   CUevent_st* launch_event;
 };
+
+/// The start of an ncclCommProperties_t. What follows says what the device API can do.
+struct Properties {
+  std::size_t size;
+  unsigned magic;
+  unsigned version;
+  int rank;
+  int ranks;
+  int device;
+  int nvml_device;
+};
+
+/// The flag of ncclCommShrink that first ends the parent's calls.
+inline constexpr int shrink_abort = 1;
+/// The ncclScalarResidence_t of a scalar that is read at once.
+inline constexpr int scalar_on_host = 1;
 
 /// The arguments of a call that moves data. Those that it does not have are 0.
 struct DataCall {
@@ -80,6 +98,9 @@ class NcclError : public std::runtime_error {
 
 /// The result that stands for any exception.
 Result result_of(const std::exception_ptr& error) noexcept;
+
+/// The exception is a std::exception.
+std::string message_of(const std::exception_ptr& error);
 
 /// Whether a call neither succeeded nor is still in progress.
 inline bool is_failure(Result result) { return result != 0 && result != nccl_code::in_progress; }

@@ -83,7 +83,8 @@ bool Agenda::extend(Comm comm, Stream stream, const DataCall& transfer) {
 }
 
 void Agenda::add(Comm comm, const Member& member, Stream stream, const DataCall& transfer) {
-  const Use use{comm, member.clique.get(), Queue{member.device(), stream}};
+  const Use use{comm, static_cast<BlockingClique*>(member.clique.get()),
+                Queue{member.device(), stream}};
   Run run{
       use,     member.rank, member.clique->size(), is_point_to_point(transfer.kind), {}, nullptr,
       nullptr, {}};
@@ -157,7 +158,7 @@ bool Agenda::splits_collective(const std::vector<bool>& free) const {
 std::vector<bool> Agenda::find_free(bool real, const Runs& under_way,
                                     const std::set<Tag>& withheld) const {
   // By owner, since none needs a look at its own.
-  std::map<const Clique*, Runs> going;
+  std::map<const BlockingClique*, Runs> going;
   for (const Run* run : under_way) going[run->use.clique].push_back(run);
   Runs left;
   std::vector<bool> free;

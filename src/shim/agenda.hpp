@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "shim/clique.hpp"
+#include "shim/blocking_clique.hpp"
 #include "shim/real_call.hpp"
 
 namespace dp::detail::shim {
@@ -15,7 +15,7 @@ namespace dp::detail::shim {
 /// What a call occupies, and for whom: a clique, or with null the real NCCL.
 struct Use {
   Comm comm;
-  Clique* clique;
+  BlockingClique* clique;
   std::optional<Queue> queue;
 };
 

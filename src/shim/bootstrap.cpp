@@ -1,116 +1,95 @@
 #include "shim/bootstrap.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
-#include <string_view>
+
+#include "probe/probe_in_child.hpp"
+#include "shim/blocking_clique.hpp"
+#include "shim/stream_clique.hpp"
 
 namespace dp::detail::shim {
-namespace {
 
-constexpr std::string_view own_id_prefix = "dp: for one process only #";
-
-}  // namespace
-
-UniqueId make_own_id() {
-  static std::atomic<std::uint64_t> count{0};
-  const std::string text = std::string(own_id_prefix) + std::to_string(++count);
-  UniqueId id{};
-  std::copy(text.begin(), text.end(), id.bytes.begin());
-  return id;
-}
-
-bool is_own_id(const std::string& id) { return id.rfind(own_id_prefix, 0) == 0; }
-
-void Bootstrap::join(const std::vector<Init>& inits) {
+Member Bootstrap::join(const Applicant& applicant) {
   const Duration limit = host_.options().caller_timeout;
   const auto deadline = std::chrono::steady_clock::now() + limit;
-  std::vector<std::shared_ptr<PendingClique>> joined;
-  std::vector<PendingClique*> filled;
-  joined.reserve(inits.size());
+  const std::string rank = "rank " + std::to_string(applicant.rank);
   std::unique_lock lock(mutex_);
-  for (const Init& init : inits) joined.push_back(enter(init, filled));
-  lock.unlock();
-  for (PendingClique* pending : filled) start(*pending);
-
-  lock.lock();
-  const auto failed = [&] {
-    return std::any_of(joined.begin(), joined.end(), [](const auto& p) { return p->error; });
-  };
-  for (const std::shared_ptr<PendingClique>& pending : joined) {
-    const bool in_time =
-        settled_.wait_until(lock, deadline, [&] { return pending->full || failed(); });
-    if (in_time && !pending->full && !pending->error) {
-      fail(*pending, "another init of the same group failed", nccl_code::invalid_usage);
-    } else if (!in_time) {
-      const auto& devices = pending->devices;
-      const auto absent = std::find(devices.begin(), devices.end(), std::nullopt) - devices.begin();
-      fail(*pending,
-           "rank " + std::to_string(absent) + " did not join in " + duration_text(limit) +
-               " (DP_CALLER_TIMEOUT). DP_NCCL_LOCAL says that every rank is in this process",
-           nccl_code::system_error);
-    }
-    // Starting a clique has deadlines of its own.
-    settled_.wait(lock, [&] { return pending->clique || pending->error; });
-  }
-  lock.unlock();
-
-  for (const std::shared_ptr<PendingClique>& pending : joined) {
-    if (pending->error) std::rethrow_exception(pending->error);
-  }
-  for (std::size_t i = 0; i < inits.size(); ++i) {
-    *inits[i].result = handles_.add({joined[i]->clique, inits[i].rank});
-  }
-}
-
-std::shared_ptr<Bootstrap::PendingClique> Bootstrap::enter(const Init& init,
-                                                           std::vector<PendingClique*>& filled) {
-  if (waiting_.count(init.id) == 0) {
-    waiting_.emplace(init.id, std::make_shared<PendingClique>(PendingClique{
-                                  init.id, std::vector<std::optional<Device>>(init.ranks)}));
-  }
-  std::shared_ptr<PendingClique> pending = waiting_.at(init.id);
-  std::vector<std::optional<Device>>& devices = pending->devices;
-  const std::string rank = "rank " + std::to_string(init.rank);
-  if (static_cast<int>(devices.size()) != init.ranks) {
-    fail(*pending,
-         rank + " counts " + std::to_string(init.ranks) + " ranks, and another " +
-             std::to_string(devices.size()),
-         nccl_code::invalid_usage);
-  } else if (devices[init.rank]) {
-    fail(*pending, rank + " joined twice", nccl_code::invalid_usage);
-  } else {
-    // Without a current device CUDA does not work, and starting the clique will say why.
-    devices[init.rank] = init.device.value_or(0);
-    pending->full = std::count(devices.begin(), devices.end(), std::nullopt) == 0;
-    if (pending->full) {
-      filled.push_back(pending.get());
-      waiting_.erase(init.id);
-    }
-  }
-  return pending;
-}
-
-void Bootstrap::start(PendingClique& pending) {
-  std::shared_ptr<Clique> clique;
-  std::exception_ptr error;
+  std::shared_ptr<Meeting>& entry = waiting_[applicant.id];
+  if (!entry) (entry = std::make_shared<Meeting>())->applicants.resize(applicant.ranks);
+  const std::shared_ptr<Meeting> meeting = entry;
+  auto& all = meeting->applicants;
+  const auto first_absent = [&] { return std::find(all.begin(), all.end(), std::nullopt); };
+  const auto is_settled = [&] { return meeting->error || !meeting->members.empty(); };
   try {
-    DeviceList devices;
-    for (const std::optional<Device>& device : pending.devices) devices.push_back(device.value());
-    clique = std::make_shared<Clique>(host_, devices);
+    if (static_cast<int>(all.size()) != applicant.ranks) {
+      throw NcclError(nccl_code::invalid_usage,
+                      rank + " counts " + std::to_string(applicant.ranks) + " ranks, and another " +
+                          std::to_string(all.size()));
+    }
+    if (all[applicant.rank]) throw NcclError(nccl_code::invalid_usage, rank + " joined twice");
+    all[applicant.rank] = applicant;
+    if (first_absent() == all.end()) {
+      meeting->full = true;
+      waiting_.erase(applicant.id);
+      lock.unlock();
+      std::vector<Member> members = make_cliques(*meeting);
+      lock.lock();
+      meeting->members = std::move(members);
+    }
+    while (!settled_.wait_for(lock, std::chrono::milliseconds(10), is_settled)) {
+      // Making a clique has deadlines of its own.
+      if (meeting->full) continue;
+      applicant.check();
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      throw NcclError(nccl_code::system_error,
+                      "rank " + std::to_string(first_absent() - all.begin()) + " did not join in " +
+                          duration_text(limit) +
+                          " (DP_CALLER_TIMEOUT). dp expects it in this process");
+    }
   } catch (...) {
-    error = std::current_exception();
+    if (!lock) lock.lock();
+    if (!meeting->full) waiting_.erase(applicant.id);
+    meeting->error = std::current_exception();
   }
-  const std::lock_guard lock(mutex_);
-  pending.clique = std::move(clique);
-  pending.error = error;
   settled_.notify_all();
+  if (meeting->error) std::rethrow_exception(meeting->error);
+  return meeting->members[applicant.rank];
 }
 
-void Bootstrap::fail(PendingClique& pending, const std::string& problem, Result result) {
-  pending.error = std::make_exception_ptr(NcclError(result, problem));
-  waiting_.erase(pending.id);
-  settled_.notify_all();
+std::vector<Member> Bootstrap::make_cliques(const Meeting& meeting) {
+  std::vector<StreamGroup::Choice> choices;
+  for (const auto& applicant : meeting.applicants) choices.push_back(applicant.value().choice);
+  std::vector<Member> members(choices.size());
+  for (std::size_t first = 0; first < choices.size(); ++first) {
+    const int color = choices[first].color;
+    if (color < 0 || members[first].clique) continue;
+    const std::vector<int> ranks = StreamGroup::ranks_of_color(choices, color);
+    DeviceList devices;
+    for (const int rank : ranks) devices.push_back(meeting.applicants[rank].value().device);
+    const auto clique = make_clique(id_of_color(meeting.applicants[0].value().id, color), devices);
+    for (std::size_t i = 0; i < ranks.size(); ++i)
+      members[ranks[i]] = {clique, static_cast<int>(i)};
+  }
+  return members;
+}
+
+std::shared_ptr<Clique> Bootstrap::make_clique(const std::string& id, const DeviceList& devices) {
+  // Blocking calls need neither pinned memory nor all GPUs at once, and take more ranks.
+  const auto do_without = [&](const Error& error) {
+    host_.log(std::string("a communicator's calls will block. ") + error.what());
+  };
+  if (host_.stream_mode()) {
+    const Options options = host_.options();
+    try {
+      return make_leaked_in_child<StreamClique>(
+          host_, id, make_leaked_in_child<StreamGroup>(devices, options, probe_in_child), 0);
+    } catch (const InvalidArgument& error) {
+      do_without(error);
+    } catch (const OutOfMemory& error) {
+      do_without(error);
+    }
+  }
+  return std::make_shared<BlockingClique>(host_, id, devices);
 }
 
 }  // namespace dp::detail::shim

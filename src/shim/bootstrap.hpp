@@ -9,51 +9,51 @@
 #include <string>
 #include <vector>
 
-#include "shim/handles.hpp"
+#include "dp/detail/group/stream_group.hpp"
+#include "shim/clique.hpp"
 
 namespace dp::detail::shim {
 
-/// One rank's call to make a communicator.
-struct Init {
-  Comm* result = nullptr;
+/// One rank that is to join the others with its id.
+struct Applicant {
+  std::string id;
   int rank = 0;
   int ranks = 0;
-  std::string id;  ///< The bytes of its unique ids.
-  std::optional<Device> device = std::nullopt;
-  std::function<Result()> real = nullptr;  ///< The same call to the real NCCL.
+  Device device = 0;
+  /// In a split, which clique it wants, and where in that.
+  StreamGroup::Choice choice = {0, 0};
+  /// Called while it waits. It throws once the program has given up.
+  std::function<void()> check = nullptr;
 };
 
-/// An id that the real NCCL does not take.
-UniqueId make_own_id();
-bool is_own_id(const std::string& id);
-
-/// Where the inits of one id wait for each other. The last to come starts the clique.
+/// Where the ranks of one process wait for each other. The last to come makes the cliques.
 class Bootstrap {
  public:
-  Bootstrap(Host& host, Handles& handles) : host_(host), handles_(handles) {}
+  explicit Bootstrap(Host& host) : host_(host) {}
 
-  /// Returns when each init has its communicator. Waits at most Options::caller_timeout for ranks
-  /// that other threads bring.
-  void join(const std::vector<Init>& inits);
+  /// Waits for up to Options::caller_timeout. With a negative color the clique is null.
+  Member join(const Applicant& applicant);
 
  private:
-  struct PendingClique {
-    std::string id;
-    std::vector<std::optional<Device>> devices;  // By rank, once that has come.
+  struct Meeting {
+    std::vector<std::optional<Applicant>> applicants;  // By rank, once that has come.
     bool full = false;
-    std::shared_ptr<Clique> clique = nullptr;
+    std::vector<Member> members = {};
     std::exception_ptr error = nullptr;
   };
 
-  std::shared_ptr<PendingClique> enter(const Init& init, std::vector<PendingClique*>& filled);
-  void start(PendingClique& pending);
-  void fail(PendingClique& pending, const std::string& problem, Result result);
+  std::vector<Member> make_cliques(const Meeting& meeting);
+  std::shared_ptr<Clique> make_clique(const std::string& id, const DeviceList& devices);
 
   Host& host_;
-  Handles& handles_;
   std::mutex mutex_;
   std::condition_variable settled_;
-  std::map<std::string, std::shared_ptr<PendingClique>> waiting_;
+  std::map<std::string, std::shared_ptr<Meeting>> waiting_;
 };
+
+/// The id of the clique that a meeting makes for that color.
+inline std::string id_of_color(const std::string& id, int color) {
+  return id + "/" + std::to_string(color);
+}
 
 }  // namespace dp::detail::shim

@@ -35,17 +35,14 @@ bool JobRecord::is_due() {
   return true;
 }
 
-void JobRecord::write(const Report& report) const {
+void JobRecord::write(const Report& report, int ranks, bool in_one_process) const {
   if (path_.empty()) return;
-  CommunicatorRecord record{::getpid(),
-                            static_cast<int>(report.ranks.size()),
-                            true,
-                            report.ranks,
-                            report.operations,
+  CommunicatorRecord record{::getpid(),       ranks, true, report.ranks, report.operations,
                             report.last_route};
   for (std::size_t i = 0; i < all_transports.size(); ++i)
     record.bytes.at(i) = report.transports.at(i).bytes;
   record.fallbacks = report.fallbacks;
+  record.in_one_process = in_one_process;
   replace_file(encode(std::move(record)));
 }
 

@@ -17,7 +17,7 @@ class JobRecord {
   /// Whether to write after a transfer. It is often enough for a process that is killed, or that
   /// skips its exit handlers.
   bool is_due();
-  void write(const Report& report) const;
+  void write(const Report& report, int ranks, bool in_one_process) const;
   void write_unprotected(int ranks) const;
 
   /// Whether this process has made one, and is no forked child that merely has its parent's.

@@ -80,7 +80,7 @@ Agenda::Runs Schedule::under_way() const {
 /// though a later one of its communicator depends on what waits for it.
 void Schedule::post(std::vector<Agenda::Run> runs) {
   while (!runs.empty()) {
-    Clique* const clique = runs.front().use.clique;
+    BlockingClique* const clique = runs.front().use.clique;
     std::vector<std::vector<Agenda::Run>> by_comm;
     std::vector<Agenda::Run> later;
     for (Agenda::Run& run : runs) {
@@ -144,7 +144,8 @@ bool Schedule::collect(Rendezvous::Clock::time_point until) {
 /// Other threads would wait in vain for the rest of this group, or match it with the next.
 // NOLINTNEXTLINE(bugprone-exception-escape): a clique always has a rendezvous.
 void Schedule::abandon(const std::exception_ptr& error) noexcept {
-  for (const auto& [comm, member] : members_) member.clique->rendezvous().close(error);
+  for (const auto& [comm, member] : members_)
+    static_cast<BlockingClique&>(*member.clique).rendezvous().close(error);
   for (const Posted& posted : posted_) {
     try {
       // Another thread may be running a round that writes this one's buffers.

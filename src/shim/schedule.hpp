@@ -9,17 +9,17 @@
 
 namespace dp::detail::shim {
 
-/// Carries out the data calls of one thread's group, in an order that its Agenda allows.
+/// Carries out a group's calls on blocking cliques, and the real NCCL's that lie among them, in an
+/// order that its Agenda allows.
 class Schedule {
  public:
   explicit Schedule(RealGroup& real) : real_(real) {}
 
   Agenda& agenda() { return agenda_; }
-  bool has_own_calls() const { return !members_.empty(); }
   /// Agenda::add, which also keeps the clique alive.
   void add(Comm comm, const Member& member, Stream stream, const DataCall& transfer);
 
-  /// Where there are no calls of dp's: adds the real NCCL's to its group, which stays open.
+  /// Adds the real NCCL's calls to its group, which stays open, unless some follow one of dp's.
   Result release_real();
   /// Returns when dp's calls are complete and the real NCCL's are enqueued. The result is the real
   /// NCCL's. After a failure in the middle, every clique concerned is closed.

@@ -1,65 +1,48 @@
 #include "shim/shim.hpp"
 
 #include <array>
-#include <gsl/util>
-#include <set>
 #include <utility>
 
 #include "dp/detail/driver/allocate.hpp"
-#include "shim/call_group.hpp"
+#include "shim/transfers.hpp"
+#include "shim/unique_id.hpp"
 
 namespace dp::detail::shim {
 namespace {
 
-// Without destructors, because programs call NCCL from those of their statics.
-thread_local int entries = 0;
-thread_local CallGroup* open_group = nullptr;
+// Without a destructor, because programs call NCCL from those of their statics.
 thread_local std::array<char, 2048> error_text{};
-
-/// Whether the real NCCL, at work for this thread, is calling one of its own exported functions.
-bool reentered() { return entries > 1; }
-
-CallGroup* current_group() { return reentered() ? nullptr : open_group; }
 
 /// Null while an outer group goes on.
 std::unique_ptr<CallGroup> leave_group() {
-  if (open_group == nullptr) throw NcclError(nccl_code::invalid_usage, "no group is open");
-  return std::unique_ptr<CallGroup>(--open_group->depth > 0 ? nullptr
-                                                            : std::exchange(open_group, nullptr));
-}
-
-/// Runs `record`, and if that throws makes the open group fail.
-template <class Record>
-Result in_open_group(const Record& record) {
-  try {
-    record(*open_group);
-  } catch (...) {
-    if (!open_group->error) open_group->error = std::current_exception();
-    throw;
-  }
-  return 0;
+  CallGroup*& open = CallGroup::open;
+  if (open == nullptr) throw NcclError(nccl_code::invalid_usage, "no group is open");
+  return std::unique_ptr<CallGroup>(--open->depth > 0 ? nullptr : std::exchange(open, nullptr));
 }
 
 }  // namespace
 
-Shim::Entry::Entry() noexcept { ++entries; }
-Shim::Entry::~Entry() { --entries; }
-
 Result Shim::failed(const char* name, const std::exception_ptr& error) noexcept {
   try {
-    std::string message = std::string(name) + ": ";
-    try {
-      std::rethrow_exception(error);
-    } catch (const std::exception& thrown) {
-      message += thrown.what();
-    }
+    std::string message = std::string(name) + ": " + message_of(error);
     host_.log(message);
-    const std::lock_guard lock(mutex_);
-    last_error_ = std::move(message);
+    remember(std::move(message));
   } catch (...) {
     // There is no memory for the message, and the result must do.
   }
   return result_of(error);
+}
+
+void Shim::remember(std::string message) {
+  const std::lock_guard lock(mutex_);
+  last_error_ = std::move(message);
+}
+
+void Shim::write_records() const noexcept try {
+  for (const std::shared_ptr<Handle>& handle : handles_.all()) {
+    if (handle->is_made() && !handle->error()) handle->member().clique->write_record();
+  }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the older records stay.
 }
 
 const char* Shim::last_error(Comm comm) noexcept {
@@ -87,7 +70,7 @@ Result Shim::version(int* version) {
 }
 
 Result Shim::unique_id(UniqueId* id) {
-  if (reentered()) return host_.call_real("ncclGetUniqueId", id);
+  if (Entry::is_nested()) return host_.call_real("ncclGetUniqueId", id);
   required(id);
   // A real id starts a thread that listens until all its ranks have come, so none is made in vain.
   if (host_.single_process() || host_.find_real("ncclGetUniqueId") == nullptr ||
@@ -98,7 +81,7 @@ Result Shim::unique_id(UniqueId* id) {
 }
 
 Result Shim::allocate(void** address, std::size_t bytes) {
-  if (reentered()) return host_.call_real("ncclMemAlloc", address, bytes);
+  if (Entry::is_nested()) return host_.call_real("ncclMemAlloc", address, bytes);
   required(address);
   // The real NCCL's communicators can register only the memory that it allocates.
   if (host_.find_real("ncclMemAlloc") != nullptr &&
@@ -122,204 +105,110 @@ Result Shim::release(void* address) {
 }
 
 Result Shim::group_start() {
-  if (reentered()) return host_.call_real("ncclGroupStart");
-  if (open_group != nullptr) {
-    ++open_group->depth;
+  if (Entry::is_nested()) return host_.call_real("ncclGroupStart");
+  if (CallGroup::open != nullptr) {
+    ++CallGroup::open->depth;
   } else {
-    open_group = std::make_unique<CallGroup>(host_, lifetimes_).release();
+    CallGroup::open = std::make_unique<CallGroup>(host_, lifetimes_).release();
   }
   return 0;
 }
 
 Result Shim::group_end() {
-  if (reentered()) return host_.call_real("ncclGroupEnd");
+  if (Entry::is_nested()) return host_.call_real("ncclGroupEnd");
   const std::unique_ptr<CallGroup> group = leave_group();
   return group ? finish(*group) : 0;
 }
 
 Result Shim::group_simulate_end(void* info) {
-  if (reentered()) return host_.call_real("ncclGroupSimulateEnd", info);
+  if (Entry::is_nested()) return host_.call_real("ncclGroupSimulateEnd", info);
   const std::unique_ptr<CallGroup> group = leave_group();
   if (!group) return 0;
-  if (!group->schedule.has_own_calls() && group->inits.empty() && !group->error) {
-    return ask_real([&] {
-      const Result added = group->schedule.release_real();
-      const Result ended = group->real.simulate_end(info);
-      return is_failure(added) ? added : ended;
-    });
-  }
-  if (host_.find_real("ncclGroupSimulateEnd") != nullptr) group->real.simulate_end(info);
-  unsupported();
-}
-
-Result Shim::finish(CallGroup& group) {
-  Result result = 0;
-  std::vector<Init> own;
-  try {
-    if (group.error) std::rethrow_exception(group.error);
-    own = pass_on_inits(group, result);
-  } catch (...) {
-    group.real.close(false);
-    throw;
-  }
-  const Result rest = ask_real(
-      [&] { return is_failure(result) ? group.real.close(false) : group.schedule.finish(); });
-  if (!is_failure(result)) result = rest;
-  if (!is_failure(result) && !own.empty()) bootstrap_.join(own);
-  return result;
-}
-
-/// Adds the inits that are not for dp to the real group, and returns the others.
-std::vector<Init> Shim::pass_on_inits(CallGroup& group, Result& result) {
-  std::vector<Init> own;
-  std::map<std::string, std::vector<Init>> by_id;
-  for (const Init& init : group.inits) by_id[init.id].push_back(init);
-  for (const Init& init : group.inits) {
-    if (takes(by_id[init.id])) {
-      own.push_back(init);
-      continue;
-    }
-    const std::optional<Device> former = host_.current_device();
-    const bool moved = init.device && former && init.device != former;
-    if (moved) host_.set_device(*init.device);
-    const auto back = gsl::finally([&] {
-      if (moved) host_.set_device(*former);
-    });
-    note_unprotected(1, init.ranks);
-    result = ask_real([&] { return group.real.add(nullptr, init.real); });
-    if (is_failure(result)) break;
-  }
-  return own;
-}
-
-void Shim::note_unprotected(int own_ranks, int ranks) {
-  // A lone rank has no link to protect.
-  if (ranks == 1) return;
-  for (int rank = 0; rank < own_ranks; ++rank) JobRecord(host_).write_unprotected(ranks);
-  std::call_once(logged_unprotected_, [&] {
-    host_.log("a communicator of " + std::to_string(ranks) +
-              " ranks goes to NCCL, unprotected. dp takes " +
-              (ranks > max_ranks ? "at most " + std::to_string(max_ranks)
-                                 : "those within one process; set DP_NCCL_LOCAL=1 if this is one"));
+  // dp's calls are dropped as NCCL's are, and add nothing to its estimate.
+  return ask_real([&] {
+    const Result added = group->schedule.release_real();
+    const Result ended = group->real.simulate_end(info);
+    return is_failure(added) ? added : ended;
   });
 }
 
-/// For the inits of one id in one group.
-bool Shim::takes(const std::vector<Init>& inits) {
-  const int ranks = inits.front().ranks;
-  std::set<int> present;
-  for (const Init& init : inits) present.insert(init.rank);
-  if (ranks <= max_ranks && (static_cast<int>(present.size()) == ranks || host_.single_process())) {
-    return true;
-  }
-  if (!is_own_id(inits.front().id)) return false;
-  throw NcclError(nccl_code::invalid_usage,
-                  ranks > max_ranks
-                      ? "dp takes at most " + std::to_string(max_ranks) + " ranks"
-                      : "the real NCCL could not make this id, so only dp takes it. Initialise all "
-                        "its ranks in one group, or set DP_NCCL_LOCAL=1 if they share one process");
-}
-
-Result Shim::init_all(Comm* comms, int count, const int* devices) {
-  const auto real = [&] { return host_.call_real("ncclCommInitAll", comms, count, devices); };
-  if (!reentered() && count > max_ranks) note_unprotected(count, count);
-  if (reentered() || count > max_ranks) return call_real(real);
-  if (count < 1) throw NcclError(nccl_code::invalid_argument, "there must be at least one device");
-  required(comms);
-  const UniqueId id = make_own_id();
-  std::vector<Init> inits;
-  for (int rank = 0; rank < count; ++rank) {
-    comms[rank] = nullptr;
-    inits.push_back({comms + rank, rank, count, std::string(id.bytes.data()),
-                     Device(devices != nullptr ? devices[rank] : rank)});
-  }
-  if (open_group != nullptr) {
-    open_group->inits.insert(open_group->inits.end(), inits.begin(), inits.end());
-  } else {
-    bootstrap_.join(inits);
-  }
-  return 0;
-}
-
-Result Shim::init_rank(Init init) {
-  if (reentered()) return init.real();
-  const auto prepare = [&] {
-    *required(init.result) = nullptr;
-    if (init.rank >= 0 && init.rank < init.ranks) return;
-    throw NcclError(nccl_code::invalid_argument, "there is no rank " + std::to_string(init.rank) +
-                                                     " among " + std::to_string(init.ranks));
-  };
-  if (open_group != nullptr) {
-    return in_open_group([&](CallGroup& group) {
-      prepare();
-      init.device = host_.current_device();
-      group.inits.push_back(std::move(init));
+Result Shim::finish(CallGroup& group) {
+  try {
+    if (group.error) std::rethrow_exception(group.error);
+    Result result = start_inits(group);
+    const Result ended = ask_real([&] {
+      if (is_failure(result)) return group.real.close(false);
+      return group.schedule.agenda().empty() ? group.real.close(!group.stream.empty())
+                                             : group.schedule.finish();
     });
+    if (!is_failure(result)) result = ended;
+    if (is_failure(result)) return result;
+    group.stream.enqueue();
+    await(group.creations);
+    return group.in_progress ? nccl_code::in_progress : result;
+  } catch (...) {
+    group.real.close(false);  // Or it would swallow this thread's later calls.
+    throw;
   }
-  prepare();
-  // A large job's groups of one need all that NCCL offers.
-  if ((init.ranks == 1 && !is_own_id(init.id)) || !takes({init})) {
-    note_unprotected(1, init.ranks);
-    return ask_real(init.real);
-  }
-  init.device = host_.current_device();
-  bootstrap_.join({init});
-  return 0;
 }
 
-Result Shim::async_error(Comm comm) const {
-  const std::exception_ptr error = member(comm).clique->rendezvous().closed();
-  return error ? result_of(error) : 0;
-}
-
-Result Shim::destroy(Comm comm, bool abort) {
-  const Member gone = handles_.remove(comm);
-  if (abort) {
-    gone.clique->rendezvous().close(std::make_exception_ptr(
-        NcclError(nccl_code::invalid_usage, "rank " + std::to_string(gone.rank) + " was aborted")));
-    // The program may free its buffers next.
-    gone.clique->rendezvous().await_round(gone.rank);
+bool Shim::serves(Comm comm, Stream stream, const DataCall& transfer) noexcept try {
+  if (!is_programs_own(transfer.reduction) && !spans_machines_) return true;
+  const Member own = member(comm);
+  auto* const clique = dynamic_cast<StreamClique*>(own.clique.get());
+  if (clique == nullptr) {
+    return !is_programs_own(transfer.reduction) ||
+           own.clique->existing_real_comm(own.rank) == nullptr;
   }
-  return 0;
+  return clique->engine().network() == nullptr || !clique->is_capturing(own.rank, stream);
+} catch (const std::exception&) {
+  return true;  // The transfer meets the same error, and reports it.
 }
 
 Result Shim::transfer(const char* name, Comm comm, Stream stream,
                       const DataCall& transfer) noexcept {
-  const auto record = [&](CallGroup& group) {
-    if (group.schedule.agenda().extend(comm, stream, transfer)) return;
-    group.schedule.add(comm, member(comm), stream, transfer);
-  };
+  const auto record = [&](CallGroup& group) { add_transfer(group, comm, stream, transfer); };
   return enter(name, [&] {
-    if (open_group != nullptr) return in_open_group(record);
+    if (CallGroup::open != nullptr) return CallGroup::open->add(record);
     CallGroup alone(host_, lifetimes_);
     record(alone);
-    return alone.schedule.finish();
+    return finish(alone);
   });
 }
 
-void Shim::unsupported() {
-  throw NcclError(nccl_code::invalid_usage,
-                  "dp's communicators do not offer this. Run the program on the real NCCL alone");
+void Shim::add_transfer(CallGroup& group, Comm comm, Stream stream, DataCall transfer) {
+  if (group.schedule.agenda().extend(comm, stream, transfer)) return;
+  if (const Member* known = group.stream.find(comm); known && !is_programs_own(transfer.reduction))
+    return group.stream.add(comm, *known, stream, transfer, std::nullopt);
+  const std::shared_ptr<Handle> handle = handles_.find(comm);
+  const Member& own = handle->member();
+  if (dynamic_cast<StreamClique*>(own.clique.get()) == nullptr)
+    return group.schedule.add(comm, own, stream, transfer);
+  std::optional<Factor> factor;
+  if (is_programs_own(transfer.reduction)) {
+    const Handle::ScaledSum sum = handle->reduction(std::exchange(transfer.reduction, 0));
+    if (sum.type != transfer.type)
+      throw NcclError(nccl_code::invalid_argument, "the reduction was made for another data type");
+    factor = sum.factor;
+  }
+  group.stream.add(comm, own, stream, transfer, factor);
 }
 
 Result Shim::ask_real(const Call& call) {
   const Result result = call();
-  if (is_failure(result) && !reentered()) {
-    const std::lock_guard lock(mutex_);
-    last_error_.clear();
-  }
+  if (is_failure(result) && !Entry::is_nested()) remember("");
   return result;
 }
 
 Result Shim::call_real(const Call& call, Comm comm) {
-  CallGroup* group = current_group();
+  CallGroup* const group = CallGroup::current();
   return ask_real([&] { return group != nullptr ? group->real.add(comm, call) : call(); });
 }
 
 Result Shim::order_real(Comm comm, std::optional<Stream> stream, const Call& call,
                         const DataCall* transfer) {
-  CallGroup* group = current_group();
-  const bool waits = group != nullptr && comm != nullptr &&
+  CallGroup* const group = CallGroup::current();
+  const bool waits = blocks_ && group != nullptr && comm != nullptr &&
                      (stream ? !handles_.empty() || !group->schedule.agenda().empty()
                              : group->schedule.agenda().has(comm));
   // Only work on a stream is waited for.

@@ -34,13 +34,13 @@ class CallMaker {
  public:
   CallMaker(const DataCall& transfer, int ranks, std::vector<RankCall>& calls)
       : transfer_(transfer), calls_(calls) {
-    check_below("the data type", transfer.type, nccl_dtypes.size());
+    const DType dtype = dtype_of(transfer.type);
     check_below("the reduction", transfer.reduction, nccl_reductions.size());
     check_below("the root or peer", transfer.peer, ranks);
     if (transfer.count > most_elements) {
       refuse_argument("the count " + std::to_string(transfer.count) + " is too large");
     }
-    piece_ = transfer.count * size_of(nccl_dtypes.at(transfer.type));
+    piece_ = transfer.count * size_of(dtype);
   }
 
   RankCall::Buffer from(int pieces = 1, int first = 0) const {
@@ -74,7 +74,7 @@ class CallMaker {
 
  private:
   RankCall::Buffer buffer(const char* name, void* data, int pieces, int first) const {
-    if (data == nullptr) refuse_null(name);
+    if (data == nullptr && piece_ != 0) refuse_null(name);
     return {nullptr, static_cast<std::byte*>(data) + first * piece_, pieces * piece_};
   }
 
@@ -85,9 +85,21 @@ class CallMaker {
 
 }  // namespace
 
-void append_calls(const DataCall& transfer, int rank, int ranks, std::vector<RankCall>& calls) {
+DType dtype_of(int type) {
+  check_below("the data type", type, nccl_dtypes.size());
+  return nccl_dtypes[type];
+}
+
+bool is_programs_own(int reduction) {
+  return reduction >= static_cast<int>(nccl_reductions.size());
+}
+
+void append_calls(const DataCall& transfer, int rank, int ranks, std::vector<RankCall>& calls,
+                  bool empty_messages) {
   const CallMaker make(transfer, ranks, calls);
-  if (transfer.count == 0) return;
+  const bool message =
+      transfer.kind == CollectiveKind::send || transfer.kind == CollectiveKind::receive;
+  if (transfer.count == 0 && !(message && empty_messages)) return;
   using Call = CollectiveKind;
   const bool root = rank == transfer.peer;
   const RankCall::Buffer ignored;

@@ -236,12 +236,13 @@ void ThreadBlock::store(protocol::Vector* to, protocol::Vector vector) {
   stores_.add({&to->high, vector.high, &memory, memory.serial, running_, barriers_, true});
 }
 
-void ThreadBlock::fence() {
+void ThreadBlock::release() {
   // On the clock it takes as long as the stores do.
   if (timed_ && !stores_.empty()) suspend(State::ready);
   stores_.fence(running_, barriers_);
-  threads_[running_].sees = world_.kernels.old_values().landed();
 }
+
+void ThreadBlock::acquire() { threads_[running_].sees = world_.kernels.old_values().landed(); }
 
 std::uint64_t ThreadBlock::now() const { return world_.scheduler.now().count(); }
 

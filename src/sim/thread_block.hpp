@@ -58,6 +58,7 @@ class ThreadBlock {
   static void merge(std::uint32_t& bits, std::uint32_t more) { bits |= more; }
   static void raise(std::uint32_t& most, std::uint32_t value) { most = std::max(most, value); }
   static unsigned lowest(std::uint32_t bits) { return __builtin_ctz(bits); }
+  static unsigned ones(std::uint32_t bits) { return __builtin_popcount(bits); }
 
   template <class T>
   T read(const T* from) {
@@ -71,6 +72,8 @@ class ThreadBlock {
     touch(to, sizeof(T), alignof(T), false);
     std::memcpy(to, &value, sizeof value);
   }
+  protocol::Vector read_once(const protocol::Vector* from) { return read(from); }
+  void write_once(protocol::Vector* to, protocol::Vector vector) { write(to, vector); }
   bool try_lock(std::uint32_t* word);
   std::uint64_t fetch_add(std::uint64_t* word, std::uint64_t amount) {
     const std::uint64_t old = read(word);
@@ -82,11 +85,13 @@ class ThreadBlock {
   protocol::Vector load(const protocol::Vector* from);
   void store(std::uint64_t* to, std::uint64_t value);
   void store(protocol::Vector* to, protocol::Vector vector);
-  void fence();
+  void release();
+  void acquire();
 
   std::uint64_t now() const;
   void pause(std::uint64_t until, bool on_host);
   void trap();
+  static void near_end() {}
 
  private:
   enum class State : std::uint8_t { ready, at_barrier, at_warp_sum, paused, finished };

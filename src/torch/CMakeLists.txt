@@ -29,8 +29,10 @@ function(dp_add_torch_program name)
 endfunction()
 
 if(DP_BUILD_TESTS)
-  # Full optimisation is slow to build. A build that singles out the hot code wants even less here.
-  if(NOT DP_HOT_OPTIMISATION)
+  # Full optimisation is slow to build. A build that optimises no test wants none here either.
+  if(DP_LIGHT_OPTIMISATION STREQUAL "-O0")
+    dp_optimise_lightly(dp_torch)
+  else()
     target_compile_options(dp_torch PRIVATE "$<$<NOT:$<CONFIG:Debug>>:-O1>")
   endif()
   add_subdirectory("${PROJECT_SOURCE_DIR}/tests/torch" "${PROJECT_BINARY_DIR}/torch-tests")

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <fstream>
 #include <iomanip>
 #include <locale>
 #include <sstream>
@@ -15,13 +14,6 @@
 // Helpers for reading what people type and for wording messages. None depends on the locale.
 
 namespace dp::detail {
-
-/// Empty if it cannot be read.
-inline std::string file_text(const std::string& path) {
-  std::ostringstream text;
-  text << std::ifstream(path, std::ios::binary).rdbuf();
-  return text.str();
-}
 
 inline bool starts_with(std::string_view text, std::string_view prefix) {
   return text.substr(0, prefix.size()) == prefix;

@@ -12,12 +12,14 @@ namespace {
 /// Construction and five operations on three GPUs, of which one driver call fails.
 class InterruptedRun {
  public:
-  InterruptedRun(const std::vector<Transport>& transports, std::uint64_t failing_call)
+  InterruptedRun(const std::vector<Transport>& transports, bool with_kernels,
+                 std::uint64_t failing_call)
       : machine_("gtx1080ti-x3", 7), rig_(machine_) {
     machine_.fail_call(failing_call);
     Options options = rig_.options();
     options.transports = transports;
-    options.bucket_bytes = 1024;
+    options.bucket_bytes = with_kernels ? 2 << 20 : 1024;
+    if (with_kernels) options.staging_bytes = 4 << 20;
     options.verify_every = 2;
     if (attempt([&] { replicator_ = std::make_unique<Replicator>(rig_.devices(), options); })) {
       note(leaks_on(machine_));
@@ -92,12 +94,15 @@ TEST_CASE("any one driver call may fail", "[campaign]") {
   using Order = std::vector<Transport>;
   std::set<std::string> failed_calls;
   std::set<Fallback::Cause> causes;
-  for (const Order& order : {Order{Transport::nccl, Transport::p2p, Transport::staged},
-                             Order{Transport::p2p, Transport::staged}}) {
+  const Order own{Transport::p2p, Transport::staged};
+  for (const auto& [order, with_kernels] :
+       {std::pair{Order{Transport::nccl, Transport::p2p, Transport::staged}, false},
+        std::pair{own, false}, std::pair{own, true}}) {
     int failures = 0;
     for (std::uint64_t call = 1; failures < 5; call += is_quick() ? 11 : 1) {
-      INFO("Call " << call << " with " << to_string(order.front()) << " first");
-      const InterruptedRun run(order, call);
+      INFO("Call " << call << " with " << to_string(order.front()) << " first, kernels "
+                   << with_kernels);
+      const InterruptedRun run(order, with_kernels, call);
       INFO(run.failed_call << " failed. " << run.error);
       CHECK(run.problems == "");
       failures += run.problems.empty() ? 0 : 1;

@@ -70,6 +70,11 @@ bool Oracle::explains(const Fallback& fallback) const {
   const bool link = fallback.devices.size() == 2;
   const int a = link ? fallback.devices[0].ordinal() : -1;
   const int b = link ? fallback.devices[1].ordinal() : -1;
+  const bool stores_stray =
+      std::any_of(scenario_.faults.begin(), scenario_.faults.end(), [](const sim::Fault& fault) {
+        return fault.kind == FaultKind::peer_corrupt &&
+               fault.corruption == sim::Corruption::wrong_page;
+      });
   switch (fallback.cause) {
     case Cause::nccl_missing:
       return any({FaultKind::nccl_missing}) || scenario_.machine.nccl.version < 21400;
@@ -94,7 +99,9 @@ bool Oracle::explains(const Fallback& fallback) const {
     case Cause::peer_error:
       return link && on_link({FaultKind::peer_error}, a, b);
     case Cause::peer_corrupt:
-      return link && on_link({FaultKind::peer_corrupt}, a, b);
+      // A kernel's store that lands on another page may spoil what any other sender wrote there.
+      return link && (on_link({FaultKind::peer_corrupt}, a, b) ||
+                      (stores_stray && fallback.reason.rfind("stores between", 0) == 0));
     case Cause::scratch_shrunk:
       return any({FaultKind::oom});
     case Cause::staging_shrunk:

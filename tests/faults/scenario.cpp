@@ -159,6 +159,11 @@ Scenario draw_scenario(Random& rng, std::uint64_t seed) {
   const Topology& topology = scenario.machine.topology;
   scenario.ranks = draw_ranks(rng, static_cast<int>(topology.gpus.size()));
   scenario.options = draw_options(rng, scenario.ranks, large);
+  if (!large && rng.percent(12)) {
+    // Enough for a Communicator's kernels to take the reductions.
+    scenario.options.bucket_bytes = 4 << 20;
+    scenario.options.staging_bytes = 8 << 20;
+  }
   scenario.operations = large ? 2 : rng.between(2, 4);
   scenario.elements = large ? 160000 : scenario.ranks.size() > 6 ? 500 : 2000;
 
@@ -204,6 +209,8 @@ Scenario draw_corruption_scenario(Random& rng, std::uint64_t seed) {
   }
   // With NCCL out of the way, dp's own routes meet the corruption first.
   if (rng.percent(35)) scenario.faults.push_back({FaultKind::nccl_missing});
+  // This leaves no room for dp's kernels, so small reductions go as those too large for them do.
+  if (rng.percent(50)) scenario.options.staging_bytes = 512 << 10;
   return scenario;
 }
 

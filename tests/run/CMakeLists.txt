@@ -26,8 +26,25 @@ if(DP_WITH_CUDA AND Python3_FOUND)
     string(REGEX REPLACE ".*=" "emulated.run." name ${setting})
     add_test(NAME ${name} COMMAND "${PROJECT_BINARY_DIR}/bin/dp_launch" --emulate --needs-nccl
       $<TARGET_FILE:dp_command> run -- python3 ../emulator/tools/run_pytorch.py
-      ../shim/programs/data_parallel.py WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
+      clients/data_parallel.py WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
     set_tests_properties(${name} PROPERTIES ENVIRONMENT DP_EMULATOR_${setting}
       LABELS "gpu;emulated" RESOURCE_LOCK gpu SKIP_RETURN_CODE 77 TIMEOUT 300)
+  endforeach()
+
+  set(clients data_parallel ddp fsdp2 lightning graph)
+  if(MPI_FOUND)
+    list(APPEND clients jax mpi)
+    add_executable(dp_mpi_steps clients/mpi_steps.c)
+    dp_use_nccl_header(dp_mpi_steps)
+    target_link_libraries(dp_mpi_steps PRIVATE ${dp_some_nccl} MPI::MPI_CXX)
+    set_target_properties(dp_mpi_steps PROPERTIES
+      RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+    add_dependencies(dp_gpu_tests dp_mpi_steps)
+  endif()
+  foreach(client IN LISTS clients)
+    add_test(NAME emulated.client.${client} COMMAND "${Python3_EXECUTABLE}"
+      "${CMAKE_CURRENT_SOURCE_DIR}/clients_test.py" "${PROJECT_BINARY_DIR}/bin" ${client})
+    set_tests_properties(emulated.client.${client} PROPERTIES ENVIRONMENT "${dp_mpi_settings}"
+      LABELS "gpu;emulated" RESOURCE_LOCK gpu SKIP_RETURN_CODE 77 TIMEOUT 600)
   endforeach()
 endif()

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # conformance.sh PROGRAM LIBDP_NCCL [TRANSPORT...]: runs the program on NCCL, and then with the shim
-# preloaded, on each transport, with one thread and with a thread per GPU. Exits with 77 if it
-# cannot run.
+# preloaded, on each transport, with one thread and with a thread per GPU, in both of the shim's
+# modes. Exits with 77 if it cannot run.
 set -euo pipefail
 program=$1
 library=$2
@@ -43,5 +43,8 @@ for transport in "$@"; do
     DP_TRANSPORTS=${transport/p2p/p2p,staged} DP_JOURNAL=$journal \
       LD_PRELOAD="$library ${LD_PRELOAD:-}" "$program" compare "$folder/results" $threads
     check_route "$transport"
+    # Calls on a stream leave no record in the journal.
+    DP_NCCL_MODE=stream DP_TRANSPORTS=$transport DP_BUCKET_BYTES=1M \
+      LD_PRELOAD="$library ${LD_PRELOAD:-}" "$program" compare "$folder/results" $threads
   done
 done

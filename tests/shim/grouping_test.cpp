@@ -8,8 +8,10 @@ TEST_CASE("the shim's calls give NCCL's results on each transport", "[nccl][thre
   const Transport transport = GENERATE(Transport::nccl, Transport::p2p, Transport::staged);
   const int n = GENERATE(1, 2, 3);
   const bool threads = GENERATE(false, true);
-  CAPTURE(to_string(transport), n, threads);
+  const bool streams = GENERATE(false, true);
+  CAPTURE(to_string(transport), n, threads, streams);
   World world;
+  if (streams) world.use_stream_mode();
   world.settings.transports = {transport};
   const std::vector<Comm> comms = world.init_all(n);
   constexpr int count = 700;
@@ -28,6 +30,7 @@ TEST_CASE("the shim's calls give NCCL's results on each transport", "[nccl][thre
     };
     if (threads) REQUIRE(World::on_threads(n, one) == std::vector<Result>(n));
     if (!threads) REQUIRE(world.for_all(n, one) == 0);
+    if (streams) REQUIRE(world.machine.drain());
   };
   const auto piece = [&](int rank, int index) {
     return numbers_at(out[rank] + std::size_t{count} * index, count);
@@ -55,6 +58,8 @@ TEST_CASE("the shim's calls give NCCL's results on each transport", "[nccl][thre
   const Report report = world.report(comms[0]);
   CHECK(report.fallback_count == 0);
   for (const Transport each : all_transports) {
+    // A stream's calls keep the host as a last resort, for what NCCL does not take.
+    if (streams && transport == Transport::nccl && each == Transport::staged) continue;
     CHECK((report[each].bytes > 0) == (n > 1 && each == transport));
   }
 }
@@ -244,7 +249,7 @@ TEST_CASE("buffers may lie wherever their GPU reaches", "[nccl]") {
   CHECK(world.for_all(2, [&](int i) {
     world.call(comms[i], {Op::all_reduce, a[i], a[i], 8, nccl_int32});
   }) == code::invalid_argument);
-  CHECK(mentions(world.last_error(), "of rank 0 is not in memory that GPU 0 can reach"));
+  CHECK(mentions(world.last_error(), "is not in memory that GPU 0 can reach"));
 }
 
 TEST_CASE("a buffer in another GPU's memory is refused unless it is mapped", "[nccl]") {
@@ -258,7 +263,7 @@ TEST_CASE("a buffer in another GPU's memory is refused unless it is mapped", "[n
   CHECK(world.for_all(2, [&](int i) {
     world.call(comms[i], {Op::all_reduce, a[1] + 8L * i, a[1] + 8L * i, 8, nccl_int32});
   }) == code::invalid_argument);
-  CHECK(mentions(world.last_error(), "of rank 0 is not in memory that GPU 0 can reach"));
+  CHECK(mentions(world.last_error(), "is not in memory that GPU 0 can reach"));
 }
 
 TEST_CASE("a group that comes again is not planned again, and memory stays bounded", "[nccl]") {

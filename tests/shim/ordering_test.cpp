@@ -5,17 +5,6 @@
 #include "shim/world.hpp"
 
 namespace dp::test {
-namespace {
-
-DataCall sum_of(std::int32_t* cell) { return {Op::all_reduce, cell, cell, 1, nccl_int32}; }
-DataCall send_of(std::int32_t* cell, int peer) {
-  return {Op::send, cell, nullptr, 1, nccl_int32, 0, peer};
-}
-DataCall receive_of(std::int32_t* cell, int peer) {
-  return {Op::receive, nullptr, cell, 1, nccl_int32, 0, peer};
-}
-
-}  // namespace
 
 TEST_CASE("a stream's order holds among dp's and real communicators", "[nccl]") {
   World world("k80-x4", GENERATE(1, 2, 3));

@@ -13,6 +13,7 @@
 
 #include "dp/sim.hpp"
 #include "shim/shim.hpp"
+#include "shim/unique_id.hpp"
 #include "support/waiting.hpp"
 
 namespace dp::test {
@@ -28,21 +29,20 @@ namespace code = detail::nccl_code;
 inline constexpr int nccl_int32 = 2;
 inline constexpr int nccl_max = 2;
 
-class World final : public detail::shim::Host {
+/// A process with the shim in it. It uses none of Catch2's macros, so a forked rank may have one.
+class ShimProcess : public detail::shim::Host {
  public:
-  /// One exists at a time, since the mock's functions have no argument to find it by.
-  explicit World(const char* preset = "k80-x4", std::uint64_t seed = 1) : machine(preset, seed) {
+  explicit ShimProcess(const sim::Machine& own) : machine(own) {
     settings.backend = machine.backend();
     settings.transports = {all_transports.begin(), all_transports.end()};
     settings.bucket_bytes = 8 << 10;
     settings.log = nullptr;
     settings.caller_timeout = std::chrono::seconds(30);
-    current = this;
   }
-  ~World() override { CHECK(machine.violations() == std::vector<std::string>{}); }
 
   Options options() override { return settings; }
   bool single_process() override { return local; }
+  bool stream_mode() override { return streams; }
   std::string job_folder() override { return folder; }
   void log(std::string_view) override { ++logged; }
   std::optional<Device> current_device() override { return Device(device); }
@@ -52,6 +52,63 @@ class World final : public detail::shim::Host {
     const auto found = real.find(name);
     return found == real.end() ? nullptr : found->second;
   }
+
+  /// As under dp run, with boxes that are small enough for short buffers to take every route.
+  void use_stream_mode() {
+    streams = true;
+    settings.staging_bytes = 1 << 20;
+  }
+
+  /// As an exported function calls it.
+  Result enter(const std::function<Result()>& body) { return shim.enter("test", body); }
+  Result group(const std::function<void()>& body) {
+    enter([&] { return shim.group_start(); });
+    body();
+    return enter([&] { return shim.group_end(); });
+  }
+  Result call(Comm comm, const DataCall& transfer, Stream stream = nullptr) {
+    return shim.transfer("test", comm, stream, transfer);
+  }
+  Result init(Comm* comm, const std::string& id, int rank, int ranks, bool blocking = true) {
+    return enter([&] { return shim.init_rank({comm, rank, ranks, id, {}, nullptr, blocking}); });
+  }
+  Result finalize(Comm comm) {
+    return enter([&] { return shim.finalize(comm); });
+  }
+  Result destroy(Comm comm, bool abort = false) {
+    return enter([&] { return shim.destroy(comm, abort); });
+  }
+  std::string last_error() { return shim.last_error(nullptr); }
+  Report report(Comm comm) { return shim.member(comm).clique->report(); }
+
+  /// `count` numbers on that GPU that run up from `first`.
+  std::int32_t* numbers_on(Device gpu, std::size_t count, std::int32_t first,
+                           sim::Memory kind = sim::Memory::device) const {
+    auto* const data = static_cast<std::int32_t*>(machine.allocate(gpu, 4 * count, kind));
+    std::iota(data, data + count, first);
+    return data;
+  }
+
+  static inline thread_local int device = 0;
+
+  sim::Machine machine;
+  Options settings;
+  bool local = false;
+  bool streams = false;
+  std::string folder;
+  std::atomic<int> logged{0};
+  std::map<std::string, void*> real;
+  Shim shim{*this};
+};
+
+class World final : public ShimProcess {
+ public:
+  /// One exists at a time, since the mock's functions have no argument to find it by.
+  explicit World(const char* preset = "k80-x4", std::uint64_t seed = 1)
+      : ShimProcess(sim::Machine(preset, seed)) {
+    current = this;
+  }
+  ~World() override { CHECK(machine.violations() == std::vector<std::string>{}); }
 
   /// The mock's groups put their work on its streams when they end. Its communicators are the
   /// addresses of `real_devices`.
@@ -70,6 +127,12 @@ class World final : public detail::shim::Host {
       *count = 8;
       return 0;
     });
+    real["ncclCommInitAll"] = reinterpret_cast<void*>(+[](Comm* comms, int count, int* gpus) {
+      for (int rank = 0; rank < count; ++rank) comms[rank] = current->real_comm(gpus[rank]);
+      return current->note("init");
+    });
+    real["ncclCommDestroy"] =
+        reinterpret_cast<void*>(+[](Comm) { return current->note("destroy"); });
   }
   Comm real_comm(int rank) { return reinterpret_cast<Comm>(&real_devices.at(rank)); }
   Result note(const std::string& event) {
@@ -77,29 +140,17 @@ class World final : public detail::shim::Host {
     return 0;
   }
 
-  /// As an exported function calls it.
-  Result enter(const std::function<Result()>& body) { return shim.enter("test", body); }
-  Result group(const std::function<void()>& body) {
-    enter([&] { return shim.group_start(); });
-    body();
-    return enter([&] { return shim.group_end(); });
-  }
-  Result call(Comm comm, const DataCall& transfer, Stream stream = nullptr) {
-    return shim.transfer("test", comm, stream, transfer);
-  }
   /// A call to the mock, which notes it as `name` and the rank.
   Result call_real(int rank, const std::string& name, const DataCall& transfer) {
     const auto make = [this, event = name + std::to_string(rank)] { return note(event); };
     return enter([&] { return shim.order_real(real_comm(rank), nullptr, make, &transfer); });
   }
-  std::string last_error() { return shim.last_error(nullptr); }
 
   std::vector<Comm> init_all(int count = 4) {
     std::vector<Comm> comms(count);
     REQUIRE(enter([&] { return shim.init_all(comms.data(), count, nullptr); }) == 0);
     return comms;
   }
-  Report report(Comm comm) const { return shim.member(comm).clique->engine()->report(); }
 
   /// One group on this thread.
   Result for_all(int ranks, const std::function<void(int)>& body) {
@@ -121,27 +172,31 @@ class World final : public detail::shim::Host {
   std::vector<std::int32_t*> numbers(int ranks, std::size_t count,
                                      sim::Memory kind = sim::Memory::device) const {
     std::vector<std::int32_t*> all(ranks);
-    for (int rank = 0; rank < ranks; ++rank) {
-      all[rank] = static_cast<std::int32_t*>(machine.allocate(rank, 4 * count, kind));
-      std::iota(all[rank], all[rank] + count, 1000 * rank);
-    }
+    for (int rank = 0; rank < ranks; ++rank) all[rank] = numbers_on(rank, count, 1000 * rank, kind);
     return all;
   }
 
   static inline World* current = nullptr;
-  static inline thread_local int device = 0;
 
-  sim::Machine machine;
-  Options settings;
-  bool local = false;
-  std::string folder;
-  std::atomic<int> logged{0};
-  std::map<std::string, void*> real;
   std::vector<int> real_devices{0, 1, 2, 3};
   std::vector<std::function<void()>> real_work;
   std::string real_calls;
-  Shim shim{*this};
 };
+
+inline std::string new_id() {
+  const detail::shim::UniqueId id = detail::shim::make_own_id();
+  return detail::shim::bytes_of(&id);
+}
+
+inline DataCall sum_of(std::int32_t* data, std::size_t count = 1) {
+  return {Op::all_reduce, data, data, count, nccl_int32};
+}
+inline DataCall send_of(std::int32_t* data, int peer, std::size_t count = 1) {
+  return {Op::send, data, nullptr, count, nccl_int32, 0, peer};
+}
+inline DataCall receive_of(std::int32_t* data, int peer, std::size_t count = 1) {
+  return {Op::receive, nullptr, data, count, nccl_int32, 0, peer};
+}
 
 inline Numbers numbers_at(const std::int32_t* data, std::size_t count) {
   return {data, data + count};

@@ -50,14 +50,16 @@ Result transfer_with_config(const char* name, Comm comm, Stream stream, const Ca
     if (!self.owns(comm) || kept->launch_event() == nullptr) return 0;
     // NCCL too records it before the launch, where CUDA cannot do so behind it.
     const Member member = self.member(comm);
-    Driver& driver = member.clique->engine()->driver();
+    Driver& driver = member.clique->driver();
     check(driver, driver.record({member.device(), stream}, kept->launch_event()), name,
           member.device());
     return 0;
   });
   if (refusal != 0) return refusal;
-  return move_data(name, comm, stream, transfer, [=] {
-    return process_shim().host().call_real(name, leading..., comm, stream, kept->get());
+  return move_data(name, comm, stream, transfer, [&] {
+    return [=] {
+      return process_shim().host().call_real(name, leading..., comm, stream, kept->get());
+    };
   });
 }
 

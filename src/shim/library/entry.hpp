@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <optional>
 
 #include "shim/library/process.hpp"
 
@@ -12,15 +11,13 @@
       [[gnu::visibility("default"), gnu::alias(#name)]] Returned p##name parameters noexcept; \
   extern "C" Returned name parameters noexcept
 
-/// Inside such a function: the same function of the real NCCL, which is looked up once.
-#define DP_NCCL_REAL(...)                            \
-  ::dp::detail::shim::real_call(                     \
-      __func__,                                      \
-      []() -> std::atomic<void*>& {                  \
-        static std::atomic<void*> function{nullptr}; \
-        return function;                             \
-      }(),                                           \
-      __VA_ARGS__)
+/// Inside such a function: the same function of the real NCCL, which is looked up once. Calling the
+/// result binds the arguments as they then are, so it follows a change of the communicator.
+#define DP_NCCL_REAL(...)                                                   \
+  [&, real_name = __func__] {                                               \
+    static std::atomic<void*> function{nullptr};                            \
+    return ::dp::detail::shim::real_call(real_name, function, __VA_ARGS__); \
+  }
 
 namespace dp::detail::shim {
 
@@ -33,40 +30,53 @@ auto real_call(const char* name, std::atomic<void*>& function, Arguments... argu
   };
 }
 
-/// How a call on one of the real NCCL's communicators reaches it; see Shim.
+/// How a call reaches the real NCCL; see Shim.
 enum class Forwarding : std::uint8_t { query, at_once, in_order };
 
-/// For any communicator but dp's.
+/// For a call within Shim::enter. It first replaces one of dp's communicators by the real one
+/// underneath.
 template <class Real>
-Result to_real(const char* name, Comm comm, Forwarding forwarding, const Real& real,
-               std::optional<Stream> stream, const DataCall* transfer) noexcept {
+Result forward(const char* name, Comm& comm, Forwarding forwarding, const Real& real,
+               std::optional<Stream> stream = std::nullopt, const DataCall* transfer = nullptr) {
   Shim& self = process_shim();
-  return self.enter(name, [&]() -> Result {
-    // The real NCCL has its own answer to a null communicator.
-    if (comm == nullptr && self.host().find_real(name) == nullptr) {
-      throw NcclError(nccl_code::invalid_argument, "the communicator is null");
-    }
-    if (forwarding == Forwarding::query) return self.ask_real(real);
-    if (forwarding == Forwarding::at_once) return self.call_real(real);
-    return self.order_real(comm, stream, real, transfer);
+  if (self.owns(comm)) comm = self.underlying(name, comm);
+  // The real NCCL has its own answer to a null communicator.
+  if (comm == nullptr && self.host().find_real(name) == nullptr) {
+    throw NcclError(nccl_code::invalid_argument, "the communicator is null");
+  }
+  if (forwarding == Forwarding::query) return self.ask_real(real());
+  if (forwarding == Forwarding::at_once) return self.call_real(real());
+  return self.order_real(comm, stream, real(), transfer);
+}
+
+/// Runs `own` for a communicator of dp's. Any other call, and one for which that gives no result,
+/// goes to the real NCCL.
+template <class Real, class Own>
+Result dispatch(const char* name, Comm& comm, Forwarding forwarding, const Real& real,
+                const Own& own) noexcept {
+  Shim& self = process_shim();
+  return self.enter(name, [&] {
+    const std::optional<Result> result =
+        self.owns(comm) ? std::optional<Result>(own(self)) : std::nullopt;
+    return result ? *result : forward(name, comm, forwarding, real);
   });
 }
 
-/// Runs `own` for a communicator of dp's, and `real` for any other.
-template <class Real, class Own>
-Result dispatch(const char* name, Comm comm, Forwarding forwarding, const Real& real,
-                const Own& own, std::optional<Stream> stream = std::nullopt) noexcept {
-  Shim& self = process_shim();
-  if (self.owns(comm)) return self.enter(name, [&] { return own(self); });
-  return to_real(name, comm, forwarding, real, stream, nullptr);
+template <class Real>
+Result pass_on(const char* name, Comm& comm, Forwarding forwarding, const Real& real,
+               std::optional<Stream> stream = std::nullopt,
+               const DataCall* transfer = nullptr) noexcept {
+  return process_shim().enter(
+      name, [&] { return forward(name, comm, forwarding, real, stream, transfer); });
 }
 
 template <class Real>
-Result move_data(const char* name, Comm comm, Stream stream, const DataCall& transfer,
+Result move_data(const char* name, Comm& comm, Stream stream, const DataCall& transfer,
                  const Real& real) noexcept {
   Shim& self = process_shim();
-  if (self.owns(comm)) return self.transfer(name, comm, stream, transfer);
-  return to_real(name, comm, Forwarding::in_order, real, stream, &transfer);
+  if (self.owns(comm) && self.serves(comm, stream, transfer))
+    return self.transfer(name, comm, stream, transfer);
+  return pass_on(name, comm, Forwarding::in_order, real, stream, &transfer);
 }
 
 }  // namespace dp::detail::shim

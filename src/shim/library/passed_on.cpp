@@ -1,5 +1,5 @@
-// The functions of nccl.h and nccl_device.h, up to 2.32, that only the real NCCL serves. They are
-// here so that none of dp's communicators reaches it.
+// The functions of nccl.h and nccl_device.h, up to 2.32, that only the real NCCL serves. For one
+// of dp's communicators they go to the real one underneath.
 
 #include <array>
 #include <vector>
@@ -8,10 +8,10 @@
 
 /// Defines a function that has a parameter `comm` and no stream. It ends in a declaration, so that
 /// a semicolon follows it.
-#define DP_NCCL_PASS_ON(name, forwarding, parameters, arguments)                                  \
-  DP_NCCL_EXPORT(Result, name, parameters) {                                                      \
-    return dispatch(__func__, comm, Forwarding::forwarding, DP_NCCL_REAL arguments, unsupported); \
-  }                                                                                               \
+#define DP_NCCL_PASS_ON(name, forwarding, parameters, arguments)                    \
+  DP_NCCL_EXPORT(Result, name, parameters) {                                        \
+    return pass_on(__func__, comm, Forwarding::forwarding, DP_NCCL_REAL arguments); \
+  }                                                                                 \
   static_assert(true)
 
 namespace dp::detail::shim {
@@ -27,8 +27,6 @@ using WaitSignal = std::array<int, 4>;
 
 namespace {
 
-Result unsupported(Shim& self) { self.unsupported(); }
-
 /// For functions that return a value, and so cannot fail: `otherwise` comes with a last error.
 template <class Value, class... Arguments>
 Value value_of(const char* name, Value otherwise, Comm comm, Arguments... arguments) noexcept {
@@ -37,18 +35,12 @@ Value value_of(const char* name, Value otherwise, Comm comm, Arguments... argume
     otherwise = reinterpret_cast<Value (*)(Comm, Arguments...)>(function)(comm, arguments...);
     return 0;
   };
-  dispatch(name, comm, Forwarding::query, real, unsupported);
+  pass_on(name, comm, Forwarding::query, [&] { return real; });
   return otherwise;
 }
 
 }  // namespace
 
-DP_NCCL_PASS_ON(ncclCommRevoke, in_order, (Comm comm, int flags), (comm, flags));
-DP_NCCL_PASS_ON(ncclCommSplit, at_once, (Comm comm, int color, int key, Comm* part, void* config),
-                (comm, color, key, part, config));
-DP_NCCL_PASS_ON(ncclCommShrink, at_once,
-                (Comm comm, int* excluded, int count, Comm* rest, void* config, int flags),
-                (comm, excluded, count, rest, config, flags));
 DP_NCCL_PASS_ON(ncclCommGetUniqueId, at_once, (Comm comm, UniqueId* id), (comm, id));
 DP_NCCL_PASS_ON(ncclCommGrow, at_once,
                 (Comm comm, int ranks, const UniqueId* id, int rank, Comm* grown, void* config),
@@ -63,11 +55,6 @@ DP_NCCL_PASS_ON(ncclCommWindowRegister, at_once,
 DP_NCCL_PASS_ON(ncclCommWindowDeregister, in_order, (Comm comm, void* window), (comm, window));
 DP_NCCL_PASS_ON(ncclWinGetUserPtr, query, (Comm comm, void* window, void** buffer),
                 (comm, window, buffer));
-DP_NCCL_PASS_ON(ncclRedOpCreatePreMulSum, at_once,
-                (int* op, void* scalar, int type, int residence, Comm comm),
-                (op, scalar, type, residence, comm));
-DP_NCCL_PASS_ON(ncclRedOpDestroy, in_order, (int op, Comm comm), (op, comm));
-DP_NCCL_PASS_ON(ncclCommQueryProperties, query, (Comm comm, void* properties), (comm, properties));
 DP_NCCL_PASS_ON(ncclDevCommCreate, at_once, (Comm comm, const void* needs, void* device_comm),
                 (comm, needs, device_comm));
 DP_NCCL_PASS_ON(ncclDevCommDestroy, at_once, (Comm comm, const void* device_comm),
@@ -76,40 +63,39 @@ DP_NCCL_PASS_ON(ncclGinBarrierCreateRequirement, query,
                 (Comm comm, NcclTeam team, int barriers, void* handle, void* need),
                 (comm, team, barriers, handle, need));
 
+DP_NCCL_EXPORT(Result, ncclPutSignal,
+               (const void* from, std::size_t count, int type, int peer, void* window,
+                std::size_t offset, int signal, int context, unsigned flags, Comm comm,
+                Stream stream)) {
+  return pass_on(
+      __func__, comm, Forwarding::in_order,
+      DP_NCCL_REAL(from, count, type, peer, window, offset, signal, context, flags, comm, stream),
+      stream);
+}
+
+DP_NCCL_EXPORT(Result, ncclSignal,
+               (int peer, int signal, int context, unsigned flags, Comm comm, Stream stream)) {
+  return pass_on(__func__, comm, Forwarding::in_order,
+                 DP_NCCL_REAL(peer, signal, context, flags, comm, stream), stream);
+}
+
+DP_NCCL_EXPORT(Result, ncclWaitSignal,
+               (int count, const WaitSignal* signals, Comm comm, Stream stream)) {
+  const auto real = [&] {
+    std::vector<WaitSignal> kept;
+    if (signals != nullptr && count > 0) kept.assign(signals, signals + count);
+    return [=] {
+      return process_shim().host().call_real("ncclWaitSignal", count, kept.data(), comm, stream);
+    };
+  };
+  return pass_on(__func__, comm, Forwarding::in_order, real, stream);
+}
+
 DP_NCCL_EXPORT(void, ncclResetDebugInit, ()) {
   process_shim().enter(__func__, [] {
     void* real = process_shim().host().find_real("ncclResetDebugInit");
     if (real != nullptr) reinterpret_cast<void (*)()>(real)();
     return 0;
-  });
-}
-
-DP_NCCL_EXPORT(Result, ncclPutSignal,
-               (const void* from, std::size_t count, int type, int peer, void* window,
-                std::size_t offset, int signal, int context, unsigned flags, Comm comm,
-                Stream stream)) {
-  return dispatch(
-      __func__, comm, Forwarding::in_order,
-      DP_NCCL_REAL(from, count, type, peer, window, offset, signal, context, flags, comm, stream),
-      unsupported, stream);
-}
-
-DP_NCCL_EXPORT(Result, ncclSignal,
-               (int peer, int signal, int context, unsigned flags, Comm comm, Stream stream)) {
-  return dispatch(__func__, comm, Forwarding::in_order,
-                  DP_NCCL_REAL(peer, signal, context, flags, comm, stream), unsupported, stream);
-}
-
-DP_NCCL_EXPORT(Result, ncclWaitSignal,
-               (int count, const WaitSignal* signals, Comm comm, Stream stream)) {
-  Shim& self = process_shim();
-  return self.enter(__func__, [&] {
-    if (self.owns(comm)) self.unsupported();
-    std::vector<WaitSignal> kept;
-    if (signals != nullptr && count > 0) kept.assign(signals, signals + count);
-    return self.order_real(comm, stream, [=] {
-      return process_shim().host().call_real("ncclWaitSignal", count, kept.data(), comm, stream);
-    });
   });
 }
 

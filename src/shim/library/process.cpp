@@ -25,9 +25,23 @@ class CudaHost final : public Host {
     return setting && setting.flag();
   }
 
+  bool stream_mode() override {
+    const Setting setting("DP_NCCL_MODE", "blocking or stream");
+    if (setting && !setting.is("blocking") && !setting.is("stream")) setting.refuse("is no mode");
+    return setting.is("stream");
+  }
+
   std::string job_folder() override {
     const char* folder = std::getenv(job_folder_variable);
     return folder != nullptr ? folder : "";
+  }
+
+  /// Most programs never destroy their communicators. A handler that is registered after CUDA's
+  /// runs before it, while the kernels' counters can still be read.
+  void write_records_at_exit() override {
+    [[maybe_unused]] static const int registered = std::atexit([] {
+      if (JobRecord::any_in_this_process()) process_shim().write_records();
+    });
   }
 
   /// Does not go through Options, whose own errors it must be able to report.
@@ -74,11 +88,6 @@ struct Process {
   CudaHost host;
   Shim shim{host};
 };
-
-/// Most programs never destroy their communicators.
-[[gnu::destructor]] void write_records_at_exit() {
-  if (JobRecord::any_in_this_process()) process_shim().write_records();
-}
 
 }  // namespace
 

@@ -8,6 +8,8 @@
 
 #include "nccl_library.hpp"
 #include "shim/library/entry.hpp"
+#include "shim/transfers.hpp"
+#include "shim/unique_id.hpp"
 
 namespace dp::detail::shim {
 namespace {
@@ -15,18 +17,9 @@ namespace {
 using Kind = CollectiveKind;
 
 template <class Real, class Own>
-Result query(const char* name, Comm comm, int* result, const Real& real, const Own& own) noexcept {
+Result query(const char* name, Comm& comm, int* result, const Real& real, const Own& own) noexcept {
   return dispatch(name, comm, Forwarding::query, real, [&](Shim& self) {
     *required(result) = own(self);
-    return 0;
-  });
-}
-
-/// For what dp has no need to do.
-template <class Real>
-Result skip(const char* name, Comm comm, const Real& real) noexcept {
-  return dispatch(name, comm, Forwarding::in_order, real, [&](Shim& self) {
-    self.member(comm);
     return 0;
   });
 }
@@ -36,7 +29,7 @@ Result free_comm(const char* name, Comm comm, bool abort, const Real& real) noex
   if (comm == nullptr) return 0;
   Shim& self = process_shim();
   return self.enter(name, [&] {
-    return self.owns(comm) ? self.destroy(comm, abort) : self.free_real(comm, real);
+    return self.owns(comm) ? self.destroy(comm, abort) : self.free_real(comm, real());
   });
 }
 
@@ -46,7 +39,7 @@ class ConfigCopy {
   explicit ConfigCopy(const Config* config) {
     if (config == nullptr) return;
     // In one that was never initialised, the size and the names are junk.
-    if (config->size < offsetof(Config, numbers) || config->magic != Config::initialised) {
+    if (config->size < offsetof(Config, version) || config->magic != Config::initialised) {
       throw NcclError(nccl_code::invalid_argument,
                       "the ncclConfig_t was not initialised with NCCL_CONFIG_INITIALIZER");
     }
@@ -63,6 +56,7 @@ class ConfigCopy {
   ConfigCopy& operator=(const ConfigCopy&) = delete;
 
   Config* get() const { return config_; }
+  bool is_blocking() const { return config_ == nullptr || config_->blocking != 0; }
 
  private:
   std::array<Config, 16> copy_{};
@@ -70,10 +64,6 @@ class ConfigCopy {
   std::string comm_name_;
   Config* config_ = nullptr;
 };
-
-std::string bytes_of(const UniqueId* ids, int count) {
-  return {reinterpret_cast<const char*>(ids), count * sizeof(UniqueId)};
-}
 
 }  // namespace
 
@@ -126,20 +116,24 @@ DP_NCCL_EXPORT(Result, ncclCommInitAll, (Comm * comms, int count, const int* dev
 }
 
 DP_NCCL_EXPORT(Result, ncclCommInitRank, (Comm * comm, int ranks, UniqueId id, int rank)) {
-  const auto real = DP_NCCL_REAL(comm, ranks, id, rank);
   return process_shim().enter(__func__, [&] {
-    return process_shim().init_rank({comm, rank, ranks, bytes_of(&id, 1), std::nullopt, real});
+    const auto real = [=] {
+      return process_shim().host().call_real("ncclCommInitRank", comm, ranks, id, rank);
+    };
+    return process_shim().init_rank({comm, rank, ranks, bytes_of(&id), std::nullopt, real});
   });
 }
 
 DP_NCCL_EXPORT(Result, ncclCommInitRankConfig,
                (Comm * comm, int ranks, UniqueId id, int rank, const Config* config)) {
   return process_shim().enter(__func__, [&] {
-    const auto real = [=, kept = std::make_shared<ConfigCopy>(config)] {
+    const auto kept = std::make_shared<ConfigCopy>(config);
+    const auto real = [=] {
       return process_shim().host().call_real("ncclCommInitRankConfig", comm, ranks, id, rank,
                                              kept->get());
     };
-    return process_shim().init_rank({comm, rank, ranks, bytes_of(&id, 1), std::nullopt, real});
+    return process_shim().init_rank(
+        {comm, rank, ranks, bytes_of(&id), std::nullopt, real, kept->is_blocking()});
   });
 }
 
@@ -151,16 +145,20 @@ DP_NCCL_EXPORT(Result, ncclCommInitRankScalable,
       throw NcclError(nccl_code::invalid_argument, "the ids must number from 1 to the ranks");
     }
     const std::string id = bytes_of(required(ids), count);
-    const auto real = [=, kept = std::make_shared<ConfigCopy>(config)] {
+    const auto kept = std::make_shared<ConfigCopy>(config);
+    const auto real = [=] {
       return process_shim().host().call_real("ncclCommInitRankScalable", comm, ranks, rank, count,
                                              id.data(), kept->get());
     };
-    return process_shim().init_rank({comm, rank, ranks, id, std::nullopt, real});
+    return process_shim().init_rank(
+        {comm, rank, ranks, id, std::nullopt, real, kept->is_blocking()});
   });
 }
 
 DP_NCCL_EXPORT(Result, ncclCommFinalize, (Comm comm)) {
-  return comm == nullptr ? 0 : skip(__func__, comm, DP_NCCL_REAL(comm));
+  if (comm == nullptr) return 0;
+  return dispatch(__func__, comm, Forwarding::in_order, DP_NCCL_REAL(comm),
+                  [&](Shim& self) { return self.finalize(comm); });
 }
 
 DP_NCCL_EXPORT(Result, ncclCommDestroy, (Comm comm)) {
@@ -191,6 +189,28 @@ DP_NCCL_EXPORT(Result, ncclCommGetAsyncError, (Comm comm, Result* error)) {
                [&](Shim& self) { return self.async_error(comm); });
 }
 
+// JAX asks this of every communicator, which is no reason to start a real one.
+DP_NCCL_EXPORT(Result, ncclCommQueryProperties, (Comm comm, Properties* properties)) {
+  const auto own = [&](Shim& self) -> std::optional<Result> {
+    const Member member = self.member(comm);
+    if (const Comm real = member.clique->existing_real_comm(member.rank)) {
+      comm = real;
+      return std::nullopt;
+    }
+    if (required(properties)->magic != Config::initialised ||
+        properties->size < sizeof(Properties)) {
+      throw NcclError(nccl_code::invalid_argument,
+                      "the properties were not initialised with NCCL_COMM_PROPERTIES_INITIALIZER");
+    }
+    std::memset(properties + 1, 0, properties->size - sizeof(Properties));
+    properties->rank = member.rank;
+    properties->ranks = member.clique->size();
+    properties->device = properties->nvml_device = member.device().ordinal();
+    return 0;
+  };
+  return dispatch(__func__, comm, Forwarding::query, DP_NCCL_REAL(comm, properties), own);
+}
+
 DP_NCCL_EXPORT(Result, ncclCommRegister,
                (Comm comm, void* buffer, std::size_t bytes, void** handle)) {
   return dispatch(__func__, comm, Forwarding::at_once, DP_NCCL_REAL(comm, buffer, bytes, handle),
@@ -202,7 +222,59 @@ DP_NCCL_EXPORT(Result, ncclCommRegister,
 }
 
 DP_NCCL_EXPORT(Result, ncclCommDeregister, (Comm comm, void* handle)) {
-  return skip(__func__, comm, DP_NCCL_REAL(comm, handle));
+  return dispatch(__func__, comm, Forwarding::in_order, DP_NCCL_REAL(comm, handle),
+                  [&](Shim& self) {
+                    self.member(comm);
+                    return 0;
+                  });
+}
+
+DP_NCCL_EXPORT(Result, ncclCommSplit, (Comm comm, int color, int key, Comm* part, void* config)) {
+  return dispatch(__func__, comm, Forwarding::at_once, DP_NCCL_REAL(comm, color, key, part, config),
+                  [&](Shim& self) { return self.split(comm, color, key, part); });
+}
+
+DP_NCCL_EXPORT(Result, ncclCommShrink,
+               (Comm comm, int* excluded, int count, Comm* rest, void* config, int flags)) {
+  return dispatch(__func__, comm, Forwarding::at_once,
+                  DP_NCCL_REAL(comm, excluded, count, rest, config, flags), [&](Shim& self) {
+                    if (count < 1)
+                      throw NcclError(nccl_code::invalid_argument, "no rank is left out");
+                    return self.shrink(comm, {required(excluded), static_cast<std::size_t>(count)},
+                                       rest, flags);
+                  });
+}
+
+DP_NCCL_EXPORT(Result, ncclCommRevoke, (Comm comm, int flags)) {
+  if (comm == nullptr) return 0;
+  return dispatch(__func__, comm, Forwarding::in_order, DP_NCCL_REAL(comm, flags),
+                  [&](Shim& self) { return self.revoke(comm); });
+}
+
+DP_NCCL_EXPORT(Result, ncclRedOpCreatePreMulSum,
+               (int* op, void* scalar, int type, int residence, Comm comm)) {
+  const auto own = [&](Shim& self) -> std::optional<Result> {
+    const std::shared_ptr<Handle> handle = self.owner_of_reductions(comm);
+    if (!handle) return std::nullopt;
+    Factor factor{required(scalar)};
+    const std::size_t bytes = size_of(dtype_of(type));
+    if (residence == scalar_on_host)
+      std::memcpy(&factor.bits, std::exchange(factor.address, nullptr), bytes);
+    *required(op) = handle->add_reduction({factor, type});
+    return 0;
+  };
+  return dispatch(__func__, comm, Forwarding::at_once,
+                  DP_NCCL_REAL(op, scalar, type, residence, comm), own);
+}
+
+DP_NCCL_EXPORT(Result, ncclRedOpDestroy, (int op, Comm comm)) {
+  const auto own = [&](Shim& self) -> std::optional<Result> {
+    const std::shared_ptr<Handle> handle = self.owner_of_reductions(comm);
+    if (!handle) return std::nullopt;
+    handle->reduction(op, true);
+    return 0;
+  };
+  return dispatch(__func__, comm, Forwarding::in_order, DP_NCCL_REAL(op, comm), own);
 }
 
 DP_NCCL_EXPORT(Result, ncclBroadcast,

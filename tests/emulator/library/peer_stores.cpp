@@ -1,5 +1,5 @@
 // Faults in what a Communicator's kernels store to their peers. They change memory, and not
-// launches, so they also reach kernels that are running and graphs that were captured earlier.
+// launches, so they also reach kernels that are queued and graphs that were captured earlier.
 
 #include "peer_stores.hpp"
 

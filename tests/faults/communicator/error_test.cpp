@@ -183,12 +183,16 @@ TEST_CASE("bytes that change on their way through the host are an error",
   CommunicatorFixture fixture;
   fixture.options.transports = {Transport::staged};
   fixture.options.caller_timeout = 2 * fixture.options.transfer_timeout;
-  fixture.queue(fixture.add(fixture.sum_by(route)));
+  CommunicatorFixture::Arguments sum = fixture.sum_by(route);
+  // With fewer packets, the stores might never land in a batch that is large enough for the fault.
+  if (route == "packets") sum.items[0].elements = 128;
+  fixture.queue(fixture.add(sum));
   const std::shared_ptr<bool> passed = mark_stream(fixture, 0);
   sim::Fault fault = fault_above("host-corrupt:1", spares_headers ? 256 : 0);
   if (spares_headers) fault.corruption = sim::Corruption::one_bit;
   fixture.machine.inject(fault);
   fixture.pass(3 * fixture.options.transfer_timeout);
+  REQUIRE(fixture.machine.statistics().damaged_stores > 0);
   CHECK_FALSE(*passed);
 
   // A rank whose header is lost seems not to have come. With pieces, its own wait ends first.

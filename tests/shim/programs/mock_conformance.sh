@@ -3,5 +3,5 @@
 # MOCK_LINKS, and journals an exchange for each transport of MOCK_ROUTES.
 case $1 in
   links) echo "$MOCK_LINKS" ;;
-  compare) printf 'exchange devices=0,1 bytes=4 route=%s 0>1\n' $MOCK_ROUTES >"$DP_JOURNAL" ;;
+  compare) printf 'exchange devices=0,1 bytes=4 route=%s 0>1\n' $MOCK_ROUTES >"${DP_JOURNAL:-/dev/null}" ;;
 esac

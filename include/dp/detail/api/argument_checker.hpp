@@ -106,11 +106,17 @@ class ArgumentChecker {
                 std::to_string(rows) + " are expected");
   }
 
+  /// Makes room for that many calls of add().
+  void reserve(std::size_t count, Use use) {
+    (use == Use::write ? accesses_ : reads_).reserve(count);
+  }
+
   /// Checks that a well-formed view lies where it says, and notes it for finish().
   CheckedTensor add(const TensorView& view, const ArgumentName& name, Use use) {
-    if (view.elements() == 0) return {&view, false};
+    const std::uint64_t bytes = view.bytes();
+    if (bytes == 0) return {&view, false};
     if (view.data() == nullptr) name.refuse("has a null pointer");
-    total_ += view.bytes();
+    total_ += bytes;
     if (total_ > 16 * most_bytes) name.refuse("brings the call to a size that overflows");
     const Bounds bounds = bounds_of(view);
     const auto origin = reinterpret_cast<std::uintptr_t>(view.data());
@@ -118,27 +124,42 @@ class ArgumentChecker {
     const bool reachable = check_memory(view, bounds, name);
     if (use == Use::write) {
       if (view.read_only()) name.refuse("is a view of const data, and would be written");
-      if (region_of(view, memory_order(view)).layout && !ByteSet(view).nested()) {
+      if (!is_row_major(view) && region_of(view, memory_order(view)).layout &&
+          !ByteSet(view).nested()) {
         name.refuse("has strides " + to_string(view.strides()) + " under which elements overlap");
       }
     }
-    if (use != Use::alias) accesses_.push_back({bounds, &view, name, use == Use::write});
+    if (use != Use::alias)
+      (use == Use::write ? accesses_ : reads_).push_back({bounds, &view, name, use == Use::write});
     return {&view, reachable, found_.begin};
   }
 
   /// Refuses a target that overlaps anything, then notes the targets in the collective.
   void finish(Collective& collective) {
-    std::sort(accesses_.begin(), accesses_.end(),
-              [](const Access& a, const Access& b) { return a.bounds.begin < b.bounds.begin; });
-    check_apart();
-    collective.written.reserve(std::count_if(accesses_.begin(), accesses_.end(),
-                                             [](const Access& access) { return access.writes; }));
-    for (const Access& access : accesses_) {
-      if (!access.writes) continue;
-      collective.written.push_back({access.view->device(),
-                                    resolve(access.bounds.begin, false, nullptr),
-                                    access.bounds.end - access.bounds.begin});
+    const auto by_begin = [](const Access& a, const Access& b) {
+      return a.bounds.begin < b.bounds.begin;
+    };
+    std::sort(accesses_.begin(), accesses_.end(), by_begin);
+    const auto writes = static_cast<std::ptrdiff_t>(accesses_.size());
+    std::vector<std::uintptr_t> reach{0};  // The highest end before each write.
+    reach.reserve(accesses_.size() + 1);
+    collective.written.reserve(accesses_.size());
+    for (const Access& write : accesses_) {
+      reach.push_back(std::max(reach.back(), write.bounds.end));
+      collective.written.push_back({write.view->device(),
+                                    resolve(write.bounds.begin, false, nullptr),
+                                    write.bounds.end - write.bounds.begin});
     }
+    // As a rule no read comes near a write, and sorting them all would be a tenth of the call.
+    for (const Access& read : reads_) {
+      const auto later = std::partition_point(
+          accesses_.begin(), accesses_.begin() + writes,
+          [&](const Access& write) { return write.bounds.begin < read.bounds.end; });
+      if (reach[later - accesses_.begin()] > read.bounds.begin) accesses_.push_back(read);
+    }
+    std::sort(accesses_.begin() + writes, accesses_.end(), by_begin);
+    std::inplace_merge(accesses_.begin(), accesses_.begin() + writes, accesses_.end(), by_begin);
+    check_apart();
   }
 
  private:
@@ -204,7 +225,8 @@ class ArgumentChecker {
   const char* call_;
   Location found_;
   std::uint64_t total_ = 0;
-  std::vector<Access> accesses_;
+  std::vector<Access> accesses_;  // The writes. finish() adds the reads that may meet one.
+  std::vector<Access> reads_;
 };
 
 /// The slices of `whole` that row `row` of each rank's tensors stands for.

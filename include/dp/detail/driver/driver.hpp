@@ -33,6 +33,9 @@ struct Queue {
   Stream stream = nullptr;
 };
 
+/// cudaStreamPerThread, which names another stream on every thread, NCCL's own included.
+inline bool is_per_thread(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream) == 2; }
+
 /// The facts that explain a missing GPU. They can be had when nothing else works.
 struct Environment {
   bool simulated = false;

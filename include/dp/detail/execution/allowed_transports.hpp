@@ -26,9 +26,8 @@ inline std::string why_not_allowed(const Options& options, Transport transport) 
                                                                 : "staged comes before it";
 }
 
-/// Whether the user chose P2P, as opposed to leaving the default order alone.
-inline bool asks_for_p2p(const Options& options) {
-  if (!is_allowed(options, Transport::p2p)) return false;
+/// Whether the user chose the transports, as opposed to leaving the default order alone.
+inline bool has_chosen_order(const Options& options) {
   const auto& order = options.transports;
   if (!std::equal(order.begin(), order.end(), all_transports.begin(), all_transports.end())) {
     return true;
@@ -45,7 +44,7 @@ inline std::string why_links_unused(const Options& options, bool nccl_p2p_disabl
   }
   if (options.max_busy_gpus == 1) return "a peer copy would keep two GPUs busy";
   // People set that variable because peer copies hang or corrupt data on their machine.
-  if (nccl_p2p_disabled && !asks_for_p2p(options)) {
+  if (nccl_p2p_disabled && !(is_allowed(options, Transport::p2p) && has_chosen_order(options))) {
     return "NCCL's own P2P is turned off (NCCL_P2P_DISABLE), and DP_TRANSPORTS does not ask for "
            "p2p";
   }

@@ -6,17 +6,25 @@
 #include <optional>
 #include <string>
 
+#include "dp/detail/execution/allowed_transports.hpp"
+#include "dp/detail/execution/child_probe.hpp"
+#include "dp/detail/execution/executable.hpp"
+#include "dp/detail/execution/monitor.hpp"
 #include "dp/detail/execution/sampler.hpp"
-#include "dp/detail/execution/transports.hpp"
 #include "dp/detail/execution/work_queue.hpp"
+#include "dp/detail/planning/router.hpp"
 
 namespace dp::detail {
+
+class Executor;
+class Transports;
+struct Outcome;
 
 /// Carries out collectives on some ranks: it has each planned and executed, and when a transport
 /// fails it plans the rest again on the next. Any thread may call it.
 ///
-/// Its members are defined in the library, which thereby instantiates the algorithms and the
-/// executor once, optimised whatever the user's flags.
+/// Its executor and transports are only declared here, so that its many callers need not compile
+/// them.
 class Engine {
  public:
   /// A collective, and the executables that were made for it. It must not outlive its engine.
@@ -36,15 +44,15 @@ class Engine {
                                        ChildProbe child_probe = nullptr,
                                        const char* call = "dp::Replicator");
 
-  Driver& driver() const { return executor_.driver(); }
-  const DeviceList& ranks() const { return executor_.ranks(); }
+  Driver& driver() const { return *options_.backend.driver(); }
+  const DeviceList& ranks() const { return ranks_; }
   const Options& options() const { return options_; }
   const Monitor& monitor() const { return monitor_; }
   Report report() const { return monitor_.snapshot(); }
 
   // For a StreamEngine, which runs no collective on its Engine.
-  Executor& executor() { return executor_; }
-  Transports& transports() { return transports_; }
+  Executor& executor() { return *executor_; }
+  Transports& transports() { return *transports_; }
   /// Calls `job` with the GPUs' locks held.
   template <class Job>
   void exclusively(Job job) {
@@ -68,24 +76,30 @@ class Engine {
 
  private:
   Engine(DeviceList ranks, Options options, ChildProbe child_probe, const char* call);
-  ~Engine() = default;
+  ~Engine();
 
   void probe(const char* call, const char* operation, Probing probing,
              const UnprovedLinks& unproved);
   Checking next_checking() const { return sampler_.checks_next() ? Checking::on : Checking::off; }
+  Algorithm choose(const Collective& collective, Checking checking);
+  void compile(Executable& executable, const Collective& collective, Checking checking,
+               const Progress& progress);
   Executable& executable_for(Prepared& prepared, Checking checking, const Progress& progress = {});
   /// Any error from it says how much of a reduction in place was committed.
   void complete(Prepared& prepared);
   void attempt_until_done(Prepared& prepared, Progress& progress);
   /// `nccl_deviation` is that of the sums which a confirming attempt replaces.
   Outcome attempt(Prepared& prepared, Checking checking, double nccl_deviation, Progress& progress);
+  void retire_bad_links(const Collective& collective);
   void judge_nccl(const Collective& collective, double deviation);
 
   const Options options_;
+  const bool has_chosen_order_ = has_chosen_order(options_);
   ChildProbe child_probe_;
+  const DeviceList ranks_;
   Monitor monitor_;
-  Executor executor_;
-  Transports transports_;
+  std::unique_ptr<Executor> executor_;
+  std::unique_ptr<Transports> transports_;
   Prepared once_;  // For calls that were not prepared.
   Sampler sampler_{options_.verify_every};
   WorkQueue queue_;

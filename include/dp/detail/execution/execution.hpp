@@ -25,13 +25,13 @@ struct Outcome {
 /// needs it, so that the GPUs stay ahead.
 class Execution {
  public:
-  Execution(const Workspace& workspace, NcclSession& nccl, Executable& executable,
-            const Options& options, Outcome& outcome)
+  Execution(const Workspace& workspace, NcclSession& nccl, KernelSession& kernels,
+            Executable& executable, const Options& options, Outcome& outcome)
       : workspace_(workspace),
         executable_(executable),
         steps_(executable.plan().steps),
         most_busy_(options.max_busy_gpus),
-        tracker_(workspace, nccl, executable, options.transfer_timeout),
+        tracker_(workspace, nccl, kernels, executable, options.transfer_timeout),
         results_(executable.results()),
         outcome_(outcome) {}
 
@@ -43,7 +43,7 @@ class Execution {
         if (on_host(stream)) do_host_steps(executable_.sequences()[stream].steps.back());
       }
       for (int stream = 0; stream < tracker_.streams(); ++stream) tracker_.await_all(stream);
-      tracker_.check_nccl();
+      tracker_.check_calls();
     } catch (const StreamTracker::Failed& failed) {
       clean_up(failed.failure);
     } catch (const std::bad_alloc&) {
@@ -98,7 +98,8 @@ class Execution {
     }
     group_streams_.push_back(stream);
     if (!step.closes_group) return;
-    tracker_.launch_nccl(group_);
+    executable_.plan().by_kernels ? tracker_.launch_kernels(group_, group_streams_)
+                                  : tracker_.launch_nccl(group_);
     for (const int each : group_streams_) tracker_.end_step(each);
     group_.clear();
     group_streams_.clear();
@@ -152,7 +153,7 @@ class Execution {
   std::uint64_t& result(ResultWord which) { return results_[which.rank + 1][which.word]; }
 
   void check(const GateStep& gate) {
-    tracker_.check_nccl();
+    tracker_.check_calls();
     for (const auto& [sent, received, transport] : gate.checks) {
       if (result(sent) == result(received)) continue;
       throw StreamTracker::Failed(Failure::mismatch(workspace_.device(sent.rank),

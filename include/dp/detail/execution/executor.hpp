@@ -20,7 +20,8 @@ class Executor {
       : options_(options),
         monitor_(monitor),
         workspace_(*options.backend.driver(), std::move(ranks)),
-        nccl_(workspace_.driver(), options.nccl_timeout) {
+        nccl_(workspace_.driver(), options.nccl_timeout),
+        kernels_(workspace_.ranks(), options) {
     restore_limits();
   }
 
@@ -30,9 +31,11 @@ class Executor {
   Monitor& monitor() const { return monitor_; }
   Workspace& workspace() { return workspace_; }
   NcclSession& nccl() { return nccl_; }
+  KernelSession& kernels() { return kernels_; }
 
   void restore_limits() {
-    limits_ = {options_.bucket_bytes, options_.staging_bytes};
+    limits_ = {options_.bucket_bytes, options_.staging_bytes - kernels_.budget(),
+               kernels_.budget()};
     workspace_.set_staging_pinned(true);
   }
 
@@ -88,7 +91,7 @@ class Executor {
 
   void execute(Executable& executable, const char* call, Outcome& outcome) {
     await_frees(driver(), ranks(), options_.caller_timeout, call);
-    Execution(workspace_, nccl_, executable, options_, outcome).issue_and_wait();
+    Execution(workspace_, nccl_, kernels_, executable, options_, outcome).issue_and_wait();
   }
 
  private:
@@ -96,6 +99,8 @@ class Executor {
   static constexpr std::uint64_t least = std::uint64_t{64} << 10;
 
   bool shrink(Limits& limits, const Shortage& shortage) {
+    // The bound on scratch memory is the options', which a smaller bucket leaves enough of.
+    if (!shortage.device.is_host()) limits.reserved = 0;
     std::uint64_t& limit = shortage.device.is_host() ? limits.staging : limits.bucket;
     if (limit > least) {
       limit = std::max(least, std::min(limit, shortage.bytes) / 2);
@@ -103,14 +108,14 @@ class Executor {
     }
     if (!shortage.device.is_host() || !workspace_.staging_pinned()) return false;
     workspace_.set_staging_pinned(false);
-    limit = options_.staging_bytes;
+    limit = options_.staging_bytes - kernels_.budget();
     return true;
   }
 
   void note_memory() {
     monitor_.update([this](Report& report) {
-      report.scratch_bytes = workspace_.scratch_bytes();
-      report.staging_bytes = workspace_.staging_bytes();
+      report.scratch_bytes = workspace_.scratch_bytes() + kernels_.device_bytes();
+      report.staging_bytes = workspace_.staging_bytes() + kernels_.pinned_bytes();
       report.staging_pinned = workspace_.staging_pinned();
     });
   }
@@ -119,6 +124,7 @@ class Executor {
   Monitor& monitor_;
   Workspace workspace_;
   NcclSession nccl_;  // After the workspace, so that it is aborted before its streams go.
+  KernelSession kernels_;
   Limits limits_;
 };
 

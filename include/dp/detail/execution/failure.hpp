@@ -56,6 +56,17 @@ struct Failure {
     return {Kind::hang, devices, 0, work + " made no progress in " + duration_text(limit)};
   }
 
+  /// What a kernel has found of a link, which it has gone round.
+  static Failure bad_stores(Device a, Device b) {
+    const std::string ends = a == b
+                                 ? "ranks on " + to_string(a)
+                                 : to_string(std::min(a, b)) + " and " + to_string(std::max(a, b));
+    return {a == b ? Kind::local : Kind::link_mismatch,
+            {a, b},
+            0,
+            "stores between " + ends + " were lost, late or changed"};
+  }
+
   static Failure mismatch(Device from, Device to, Transport transport) {
     Kind kind = transport == Transport::nccl ? Kind::nccl_mismatch : Kind::local;
     if (transport == Transport::p2p && from != to) kind = Kind::link_mismatch;

@@ -12,12 +12,6 @@
 
 namespace dp::detail {
 
-/// How long NCCL may take over one bucket, once every rank has reached it.
-inline Duration nccl_transfer_limit(const Options& options) {
-  return options.transfer_timeout +
-         std::chrono::milliseconds(10) * static_cast<int>(options.bucket_bytes >> 20);
-}
-
 /// NCCL as a Communicator uses it: each rank launches alone, ahead of a kernel that checks the
 /// result. Any thread may call it. It has the session's communicators for as long as it
 /// lives, so that nothing else can abort them, which would wait for kernels that are spinning.
@@ -167,7 +161,8 @@ class GuardedNccl {
 
   /// A kernel that is stopped leaves a partial result and no error, so this must come first.
   void fail_guards() const {
-    for (const int rank : memory_.own_ranks()) store_word(memory_.control(rank).nccl_failed, 1);
+    for (const int rank : memory_.own_ranks())
+      memory_.tell(rank, &protocol::Control::nccl_failed, 1);
   }
 
   Executor& executor_;

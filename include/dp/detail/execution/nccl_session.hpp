@@ -29,10 +29,16 @@ class NcclSession {
   }
   template <class Connect>
   Status start_with(Connect connect) {
-    abort(revoked_);
-    const Status status = connect(communicators_);
+    const Status status = begin(connect);
     if (!status.ok() && !status.pending()) return status;
     return poll_for(driver_, limit_, [this] { return poll(); });
+  }
+
+  /// The same without the wait.
+  template <class Connect>
+  Status begin(Connect connect) {
+    abort(revoked_);
+    return connect(communicators_);
   }
 
   /// Communicators::poll, which also fails once `condition` holds.

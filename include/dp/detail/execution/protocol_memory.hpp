@@ -19,6 +19,14 @@ inline void store_word(std::uint64_t& word, std::uint64_t value) {
   __atomic_store_n(&word, value, __ATOMIC_SEQ_CST);
 }
 
+/// How long NCCL may take over one bucket, once every rank has reached it.
+inline Duration nccl_transfer_limit(const Options& options) {
+  return options.transfer_timeout +
+         std::chrono::milliseconds(10) * static_cast<int>(options.bucket_bytes >> 20);
+}
+
+protocol::Deadlines deadlines_for(const Options& options);
+
 /// All the memory of a Communicator's kernels, as one process has it: that of its own ranks, every
 /// rank's pinned memory, and the inboxes that its ranks may write.
 class ProtocolMemory {
@@ -43,6 +51,12 @@ class ProtocolMemory {
   // Between processes, before initialise().
   Status export_inbox(IpcHandle& handle);
   Status import_inbox(int rank, const IpcHandle& handle);
+  /// The same two for a rank that is in this process after all. CUDA IPC refuses those.
+  protocol::Vector* inbox() const { return boxes_[own_ranks_.front()].inbox; }
+  void use_inbox(int rank, protocol::Vector* inbox) {
+    boxes_[rank].inbox = inbox;
+    exported_ = true;
+  }
 
   /// Queues the copies that give a rank's GPU its first state, with the links in its Control. They
   /// must end on every rank before any kernel starts.
@@ -52,9 +66,18 @@ class ProtocolMemory {
   /// This process's, which follow each other.
   const std::vector<int>& own_ranks() const { return own_ranks_; }
 
-  // These two take one of its own ranks.
+  // These four take one of its own ranks.
   const protocol::Context& context(int rank) const { return own(rank).context; }
-  protocol::Control& control(int rank) const { return *own(rank).control; }
+  protocol::RankSet links(int rank) const {
+    return static_cast<protocol::RankSet>(load_word(own(rank).controls[0].links));
+  }
+  /// Those of its links() that its kernels have given up. They also report links that they have
+  /// merely seen go out of use.
+  protocol::RankSet bad_links(int rank) const;
+  /// Stores a word of the rank's Control, in every copy.
+  void tell(int rank, std::uint64_t protocol::Control::*word, std::uint64_t value) const {
+    for (protocol::Control& copy : own(rank).controls) store_word(copy.*word, value);
+  }
   gsl::span<const protocol::ChannelStatus> statuses(int rank) const { return statuses_[rank]; }
 
   /// By Transport.
@@ -81,7 +104,7 @@ class ProtocolMemory {
     Memory bucket;
     Memory pinned;  ///< Unless it lies in memory that processes share.
     std::byte* first_tables = nullptr;
-    protocol::Control* control = nullptr;
+    gsl::span<protocol::Control> controls;
     protocol::Context context{};
   };
 

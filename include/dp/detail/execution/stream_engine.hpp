@@ -52,6 +52,10 @@ class StreamEngine {
   // These take a rank as the program numbers it.
   void enqueue(int rank, const LaunchPlan& plan, Stream stream, const char* call);
   void check();
+  /// Whether the rank's calls outside graphs have all ended.
+  bool is_idle(int rank);
+  /// Whether a failure has reached one of the rank's kernels.
+  bool has_failed_call(int rank) const;
   /// Waits for the stream, or without one for the rank's latest call outside a graph.
   void synchronize(int rank, std::optional<Stream> stream);
   void abort(int rank, std::string_view reason) noexcept;

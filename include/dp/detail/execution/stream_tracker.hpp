@@ -9,6 +9,7 @@
 #include "dp/detail/driver/await_frees.hpp"
 #include "dp/detail/execution/executable.hpp"
 #include "dp/detail/execution/failure.hpp"
+#include "dp/detail/execution/kernel_session.hpp"
 #include "dp/detail/execution/nccl_session.hpp"
 
 namespace dp::detail {
@@ -24,11 +25,12 @@ class StreamTracker {
     Failure failure;
   };
 
-  StreamTracker(const Workspace& workspace, NcclSession& nccl, const Executable& executable,
-                Duration timeout)
+  StreamTracker(const Workspace& workspace, NcclSession& nccl, KernelSession& kernels,
+                const Executable& executable, Duration timeout)
       : workspace_(workspace),
         driver_(workspace.driver()),
         nccl_(nccl),
+        kernels_(kernels),
         executable_(executable),
         timeout_(timeout),
         states_(executable.sequences().size()) {}
@@ -60,7 +62,7 @@ class StreamTracker {
     const Duration limit = time_limit();
     const Status status = poll_for(driver_, limit, [&] {
       const Status own = query(stream, position);
-      if (own.pending()) check_nccl();
+      if (own.pending()) check_calls();
       return own;
     });
     if (status.pending()) throw Failed(timeout_failure(stream, limit));
@@ -90,8 +92,33 @@ class StreamTracker {
     if (!status.ok()) throw Failed(failure(Failure::Kind::nccl_error, status, {}));
   }
 
-  /// NCCL reports some errors only here, while its kernels wait for ever.
-  void check_nccl() {
+  /// The same for dp's kernels. `streams` has each rank's.
+  void launch_kernels(const std::vector<NcclOperation>& group, const std::vector<int>& streams) {
+    if (kernels_.take_first_use()) {
+      for (int rank = 0; rank < static_cast<int>(streams.size()); ++rank)
+        expect(kernels_.initialise(rank, queue(streams[rank]).stream), streams[rank], false);
+      for (const int stream : streams) {
+        const Status status = drain(stream, time_limit());
+        if (status.pending()) throw Failed(hang_failure(stream, time_limit()));
+        expect(status, stream, false);
+      }
+    }
+    // A free between two ranks' launches would wait for the first, and hold up the second.
+    const std::shared_lock issuing(driver_.process().host_mutex());
+    if (!frees_end_within(driver_, workspace_.device(0), time_limit())) {
+      throw Failed({Failure::Kind::local, {}, 0, "a free of pinned memory held up dp's kernels"});
+    }
+    int rank = 0;
+    const Status status = kernels_.launch(group, rank);
+    if (!status.ok()) expect(status, streams[rank], false);
+  }
+
+  /// NCCL reports some errors only here, while its kernels wait for ever. dp's kernels report here
+  /// that one has given up, which must stop the others before they outlast the host's deadline.
+  void check_calls() {
+    if (executable_.plan().by_kernels) {
+      if (std::optional<Failure> failure = kernels_.failure()) throw Failed(std::move(*failure));
+    }
     if (!nccl_touched_) return;
     const Status status = nccl_.communicators().poll();
     if (!status.ok() && !status.pending())
@@ -122,6 +149,7 @@ class StreamTracker {
   /// Leaves nothing in flight, since a late write could spoil a retry; or else returns a failure
   /// that says why it could not.
   Failure drain(Failure cause) {
+    if (executable_.plan().by_kernels) kernels_.stop();
     if (!cause.recoverable()) return cause;
     if (cause.from_nccl() && !nccl_.stop(workspace_.nccl_queues())) return stuck_abort(cause);
     for (int stream = 0; stream < streams(); ++stream) {
@@ -230,6 +258,7 @@ class StreamTracker {
   const Workspace& workspace_;
   Driver& driver_;
   NcclSession& nccl_;
+  KernelSession& kernels_;
   const Executable& executable_;
   Duration timeout_;
   std::vector<StreamState> states_;

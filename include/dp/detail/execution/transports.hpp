@@ -73,7 +73,7 @@ class Transports final : public StreamTransports {
   /// Where operations may go unchecked, first probes at the size of the plan's largest transfer.
   /// Returns whether it probed, in which case the plan must be made again.
   bool probe_for(const Plan& plan, const Collective& collective) {
-    if (!options_.prove || options_.verify_every == 1) return false;
+    if (!options_.prove || options_.verify_every == 1 || plan.by_kernels) return false;
     const std::uint64_t wanted = std::min(largest_transfer(plan), largest_copy);
     if (wanted <= probed_bytes_) return false;
     // Powers of two keep a series of growing plans to a few probes.

@@ -37,7 +37,7 @@ class Watchdog {
     if (failed_) std::rethrow_exception(error_);
   }
   /// Lets a rank's stream go on after a failure.
-  void release(int rank) const { store_word(memory_.control(rank).released, 1); }
+  void release(int rank) const { memory_.tell(rank, &protocol::Control::released, 1); }
 
   /// Whether some kernel has been waiting for this rank's call for a while.
   bool is_awaited(int rank) const { return awaited_call(rank).has_value(); }

@@ -42,6 +42,8 @@ class StreamGroup {
 
   StreamEngine& engine() { return engine_; }
 
+  /// In the order of their keys.
+  static std::vector<int> ranks_of_color(const std::vector<Choice>& choices, int color);
   /// Takes every rank's choice, and makes a group for each color.
   std::vector<Member> split(const std::vector<Choice>& choices);
   /// The same for a thread per rank. It waits for the others, and the last to come does the work.

@@ -22,6 +22,7 @@ inline constexpr std::uint64_t largest_copy = std::uint64_t{16} << 20;
 struct Limits {
   std::uint64_t bucket = 0;
   std::uint64_t staging = 0;
+  std::uint64_t reserved = 0;  ///< What the KernelSession may take of each rank's scratch memory.
 };
 
 /// How many chunks travel at once. Chunks have a least size, so a tiny bucket means fewer.

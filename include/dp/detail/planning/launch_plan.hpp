@@ -25,14 +25,23 @@ struct LaunchLimits {
   std::uint64_t bucket_vectors = 0;  ///< The most that NCCL carries at once; 0 without NCCL.
   bool nccl_reduces = false;
   bool checks_nccl = false;
+  bool through_host =
+      false;  ///< Some ranks had no link from the start, so pieces are cut for that.
 
   /// What the ranks on one GPU take of it together, at most.
   static constexpr unsigned most_blocks = 64;
 
-  /// `sharing` is the most ranks on one GPU, which run at once and so must share its `blocks`.
-  static LaunchLimits of(const Options& options, unsigned ranks, unsigned sharing,
+  /// The ranks on one GPU run at once, and so must share its `blocks`.
+  static LaunchLimits of(const Options& options, const DeviceList& devices,
                          unsigned blocks = most_blocks) {
-    protocol::Layout layout{ranks, std::clamp(blocks / sharing, 2U, 16U),
+    const auto ranks = static_cast<unsigned>(devices.size());
+    unsigned sharing = 1;
+    for (const Device gpu : devices) {
+      sharing =
+          std::max(sharing, static_cast<unsigned>(std::count(devices.begin(), devices.end(), gpu)));
+    }
+    // With two ranks a step moves least, so more of its time goes to signals.
+    protocol::Layout layout{ranks, std::clamp(blocks / sharing, 2U, ranks == 2 ? 24U : 16U),
                             std::clamp(16 / (ranks * sharing), 1U, 4U), 0};
     // The outboxes share staging_bytes. Fewer channels are better than tiny pieces.
     const auto room = [&] {
@@ -46,7 +55,7 @@ struct LaunchLimits {
       layout.channels = std::max(layout.channels / 2, 2U);
       layout.message_channels = std::max(layout.message_channels / 2, 1U);
     }
-    layout.piece = static_cast<std::uint32_t>(std::min<std::uint64_t>(room() / 16 * 16, 4096));
+    layout.piece = static_cast<std::uint32_t>(std::min<std::uint64_t>(room() / 16 * 16, 16384));
     const std::uint64_t bucket =
         std::max<std::uint64_t>(options.bucket_bytes, 4096) / sizeof(protocol::Vector);
     return {layout, std::min<std::uint64_t>(bucket / 8, 1024), bucket, !options.repeatable,
@@ -89,6 +98,7 @@ class CollectivePlanner {
     common_.reduction = reduction;
     common_.root = static_cast<std::uint8_t>(root);
     common_.checks_nccl = limits.checks_nccl ? 1 : 0;
+    common_.through_host = limits.through_host ? 1 : 0;
   }
 
   LaunchPlan plan(std::vector<Row> rows) && {
@@ -192,6 +202,48 @@ class CollectivePlanner {
   LaunchPlan plan_;
   protocol::Arguments common_{};
 };
+
+/// A number of a tensor's dtype: in memory that the GPU reads when the call runs, or else as bits.
+struct Factor {
+  const void* address = nullptr;
+  std::uint64_t bits = 0;
+};
+
+/// Appends the launches that multiply each row by the factor, or with a `divisor` divide it by
+/// that. The rows have one dtype. They must be part of a plan that also has a collective.
+inline void add_scaling(LaunchPlan& plan, const std::vector<Row>& rows, Factor factor,
+                        int divisor = 0) {
+  constexpr std::uint64_t vectors_per_block = 4096;
+  for (auto row = rows.begin(); row != rows.end();) {
+    auto& [call, segments] = plan.parts.emplace_back().launch;
+    call.kernel = protocol::Kernel::scale;
+    call.dtype = row->dtype;
+    call.element_bytes = static_cast<std::uint8_t>(size_of(row->dtype));
+    call.reduction = divisor != 0 ? Reduction::mean : Reduction::product;
+    call.divisor = static_cast<std::uint16_t>(divisor);
+    for (; row != rows.end() && call.segment_count < protocol::most_segments - 1 &&
+           call.vectors <= UINT32_MAX;
+         ++row) {
+      segments.at(call.segment_count++) = {reinterpret_cast<std::uintptr_t>(row->input),
+                                           reinterpret_cast<std::uintptr_t>(row->output),
+                                           row->bytes(),
+                                           0,
+                                           static_cast<std::uint32_t>(call.vectors),
+                                           0,
+                                           0};
+      call.vectors += protocol::vectors_in(row->bytes());
+    }
+    segments.at(call.segment_count++) = {reinterpret_cast<std::uintptr_t>(factor.address),
+                                         0,
+                                         call.element_bytes,
+                                         factor.bits,
+                                         0,
+                                         0,
+                                         0};
+    call.blocks = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
+        divide_up(call.vectors, vectors_per_block), 1, LaunchLimits::most_blocks));
+  }
+}
 
 inline protocol::Segment segment_of_message(const Row& message, std::uint32_t position) {
   const protocol::Signature signature{CollectiveKind::send, message.dtype, Reduction::sum, 0,

@@ -1,37 +1,21 @@
 #pragma once
 
-#include <algorithm>
-
-#include "dp/detail/planning/algorithms/copy.hpp"
-#include "dp/detail/planning/algorithms/nccl.hpp"
-#include "dp/detail/planning/algorithms/reduce.hpp"
+#include "dp/detail/planning/chunks.hpp"
+#include "dp/detail/planning/plan.hpp"
+#include "dp/detail/planning/router.hpp"
 
 namespace dp::detail {
 
+/// What a plan is made for, apart from its collective and its routes.
+struct PlanSettings {
+  int ranks = 0;
+  Limits limits;
+  Checking checking = Checking::off;
+  Progress progress;  ///< Where an in-place reduction resumes.
+};
+
 /// A pure function: it calls no driver, and the same arguments give the same plan.
-inline Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& router,
-                      PlanSettings settings) {
-  // As Options::bucket_bytes promises. A rank with many senders can outgrow an algorithm's
-  // estimate.
-  const std::uint64_t most = 8 * std::max(settings.limits.bucket, 4 * chunk_alignment);
-  for (;; settings.limits.bucket /= 2) {
-    PlanBuilder builder(collective, settings);
-    switch (algorithm) {
-      case Algorithm::nccl:
-      case Algorithm::nccl_gather:
-        NcclAlgorithm(builder, algorithm == Algorithm::nccl_gather).plan();
-        break;
-      case Algorithm::copy:
-        CopyAlgorithm(builder, router).plan();
-        break;
-      case Algorithm::reduce:
-        ReduceAlgorithm(builder, router).plan();
-        break;
-    }
-    Plan plan = std::move(builder).finish();
-    const std::uint64_t scratch = *std::max_element(plan.scratch.begin(), plan.scratch.end());
-    if (scratch <= most || settings.limits.bucket < chunk_alignment) return plan;
-  }
-}
+Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& router,
+               PlanSettings settings);
 
 }  // namespace dp::detail

@@ -96,6 +96,7 @@ struct ReduceStep {
 };
 
 /// One rank's share of a group. The steps of a group follow each other and are issued as one.
+/// With Plan::by_kernels, dp's kernels make the calls.
 struct NcclStep {
   struct Entry {
     NcclCall call;
@@ -185,6 +186,7 @@ struct Plan {
   std::vector<int> results;           ///< The words of checksums and projections, by rank + 1.
   std::uint64_t projected_bytes = 0;  ///< In each block.
   Checking checking = Checking::off;
+  bool by_kernels = false;  ///< It is of Algorithm::kernels, which check for themselves.
   Traffic traffic;
   std::string route;
 };

@@ -9,20 +9,12 @@
 #include <utility>
 #include <vector>
 
-#include "dp/detail/planning/chunks.hpp"
+#include "dp/detail/planning/make_plan.hpp"
 #include "dp/detail/planning/plan_text.hpp"
 #include "dp/detail/planning/step_graph.hpp"
 #include "dp/detail/planning/verifier.hpp"
 
 namespace dp::detail {
-
-/// What a plan is made for, apart from its collective and its routes.
-struct PlanSettings {
-  int ranks = 0;
-  Limits limits;
-  Checking checking = Checking::off;
-  Progress progress;  ///< Where an in-place reduction resumes.
-};
 
 /// A chunk of a layout, and the buffer that holds it while it travels.
 struct ChunkBuffer {
@@ -53,6 +45,25 @@ class PlanBuilder {
   StepGraph& graph() { return graph_; }
   /// Null unless the plan verifies.
   Verifier* verifier() { return verifier_ ? &*verifier_ : nullptr; }
+
+  /// Has dp's kernels make the plan's NCCL calls. Call it first.
+  void use_kernels(const Router& router) {
+    graph_.plan().by_kernels = true;
+    kernel_links_ = &router;
+  }
+  /// Where a rank's NCCL calls run. dp's kernels need no stream of their own, which saves events.
+  PlanStream stream_of_calls(int rank) const {
+    return kernel_links_ != nullptr ? work_stream(rank) : PlanStream{PlanStream::Kind::nccl, rank};
+  }
+  /// Accounts for a call in which `payload` comes to `rank` from each other one, or goes to each.
+  void carried_by_call(int rank, std::uint64_t payload) {
+    for (int other = 0; other < settings_.ranks; ++other) {
+      Transport transport = Transport::nccl;
+      if (kernel_links_ != nullptr)
+        transport = kernel_links_->has_link(rank, other) ? Transport::p2p : Transport::staged;
+      if (other != rank) graph_.plan().traffic[transport] += payload;
+    }
+  }
 
   /// The checksum that a buffer needs at one end of a hop; none unless the plan verifies.
   Summary sum_at(Verifier::End end, const Chunk& chunk) {
@@ -252,6 +263,10 @@ class PlanBuilder {
 
   std::string route_text() {
     std::string text = graph_.plan().traffic[Transport::nccl] > 0 ? "nccl" : "";
+    for (const Transport transport : all_transports) {
+      if (kernel_links_ != nullptr && graph_.plan().traffic[transport] > 0)
+        text.append(text.empty() ? "" : ", ").append(to_string(transport)).append(" kernels");
+    }
     int kind = -2;
     for (const auto& [transport, from, to] : hops_) {
       if (std::exchange(kind, transport) != transport) {
@@ -267,6 +282,7 @@ class PlanBuilder {
   const PlanSettings& settings_;
   StepGraph graph_;
   std::optional<Verifier> verifier_;
+  const Router* kernel_links_ = nullptr;
   std::set<std::tuple<int, int, int>> hops_;  // Transport (-1 to or from the host), from, to.
   std::set<std::uintptr_t> omitted_;
   Progress progress_;

@@ -28,9 +28,10 @@ inline std::string plan_text(const Plan& plan) {
     const Step& step = plan.steps[i];
     const auto* move = std::get_if<MoveStep>(&step.action);
     const bool only_reads = move != nullptr && !move->moves.front().copies();
-    text += std::to_string(i) + " [" + stream_text(plan.streams[step.stream]) + "] " +
-            (only_reads ? "checksum" : actions.at(step.action.index())) + " " +
-            std::to_string(step.bytes) + " B";
+    const char* action = only_reads ? "checksum" : actions.at(step.action.index());
+    if (plan.by_kernels && std::holds_alternative<NcclStep>(step.action)) action = "collective";
+    text += std::to_string(i) + " [" + stream_text(plan.streams[step.stream]) + "] " + action +
+            " " + std::to_string(step.bytes) + " B";
     if (!step.after.empty()) text += " after";
     for (const int earlier : step.after) text += " " + std::to_string(earlier);
     text += "\n";

@@ -34,10 +34,11 @@ inline int stages_of(const Tree& tree, int ranks) {
 }
 
 /// A way to turn a collective into a plan. Each has its file in algorithms/ and its case in
-/// make_plan.hpp.
+/// make_plan.cpp.
 enum class Algorithm : std::uint8_t {
   nccl,         ///< NCCL's own calls.
   nccl_gather,  ///< NCCL all-gathers the inputs of a reduction, and dp's kernels reduce them.
+  kernels,      ///< A Communicator's kernels make those calls of a reduction in NCCL's place.
   copy,         ///< Peer copies and copies through the host, down broadcast trees.
   reduce,       ///< The same copies and reduce kernels, up one tree and down another.
 };
@@ -66,6 +67,7 @@ class Router {
     for (int a = 0; a < ranks(); ++a) {
       for (int b = 0; b < a; ++b) {
         fast_mesh_ = fast_mesh_ && rates_[a][b] >= nvlink;
+        mesh_ = mesh_ && rates_[a][b] > 0;
         linked_ = linked_ || rates_[a][b] > 0;
       }
     }
@@ -83,6 +85,16 @@ class Router {
     // survived.
     return checking == Checking::confirming && first_transport(false) ? own
                                                                       : Algorithm::nccl_gather;
+  }
+
+  /// Whether a Communicator's kernels can take the collective, and are faster than the host's
+  /// copies and NCCL. They save launches, which count for little beyond `largest`. They relay
+  /// nothing, and copy engines are better at reaching the host, so without a mesh it is much less.
+  bool suits_kernels(const Collective& collective, std::uint64_t largest) const {
+    const auto ends_on_gpu = [](const Transfer& t) { return t.targets.front().rank != host_rank; };
+    return is_reduction(collective.kind) && collective.exact && crosses_ranks(collective) &&
+           std::all_of(collective.transfers.begin(), collective.transfers.end(), ends_on_gpu) &&
+           collective.bytes() <= (mesh_ ? largest : std::min<std::uint64_t>(largest, 64 << 10));
   }
 
   /// The first one in the order that joins all ranks.
@@ -114,6 +126,15 @@ class Router {
   const std::vector<int>& ring() const { return ring_; }
   bool linked() const { return linked_; }
   bool has_link(int a, int b) const { return rates_[a][b] > 0; }
+  /// A bit for each of the first 32 ranks.
+  std::uint32_t links_of(int rank) const {
+    std::uint32_t links = 0;
+    for (int peer = 0; peer < std::min(ranks(), 32); ++peer)
+      links |= peer != rank && has_link(rank, peer) ? 1U << peer : 0;
+    return links;
+  }
+  /// Every two ranks have a link.
+  bool mesh() const { return mesh_; }
   bool connected() const {
     return std::all_of(islands_.begin(), islands_.end(), [](int island) { return island == 0; });
   }
@@ -285,6 +306,7 @@ class Router {
   std::vector<int> islands_;
   std::vector<Transport> order_;
   NcclSupport nccl_;
+  bool mesh_ = true;
   bool fast_mesh_ = true;
   bool linked_ = false;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "dp/detail/processes/all_ranks.hpp"
@@ -15,6 +17,15 @@ Membership membership_from_environment(std::string_view call);
 
 /// Names that job, on however many machines. Empty unless this is one of several ranks of one.
 std::optional<CommunicatorId> id_of_launched_job();
+
+/// Whether the launcher, if there is one, says that it has started ranks on other machines too.
+std::optional<bool> launched_on_several_machines();
+
+/// The same in processes that can meet on a socket, and different in all others.
+std::string machine_name();
+
+/// An id without a secret, which only that text gives.
+CommunicatorId id_named(const std::string& text);
 
 struct Placement {
   Machines machines;

@@ -39,9 +39,9 @@ struct Notice {
   FixedText<1000> reason;
 };
 
-/// The processes of one machine that have a rank each. They meet once on a socket, and from then on
-/// only through shared memory, so that none depends on another to pass anything on. Any thread may
-/// call it, but only one at a time may wait in it.
+/// The ranks of one machine, which as a rule have a process each. They meet once on a socket, and
+/// from then on only through shared memory, so that none depends on another to pass anything on.
+/// Any thread may call it, but only one at a time may wait in it.
 class ProcessGroup {
  public:
   /// The most bytes that a rank can give to all_gather.
@@ -69,6 +69,8 @@ class ProcessGroup {
   /// The number by which the program knows that rank.
   int number_of(int rank) const { return has_remote_ranks() ? numbers_.at(rank) : rank; }
   std::optional<Device> gpu_number() const { return gpu_number_; }
+  /// Whether that rank is in this very process, which a pid cannot tell between containers.
+  bool is_in_this_process(int rank) const;
   /// "rank 2 (pid 4711)".
   std::string name_of(int rank) const;
   /// Makes a record of one rank into that of this process's place among all.

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "dp/detail/protocol/memory.hpp"
+#include "dp/detail/protocol/batch.hpp"
 #include "dp/detail/values/arithmetic.hpp"
 #include "dp/detail/values/float8.hpp"
 #include "dp/detail/values/projection.hpp"
@@ -33,33 +33,42 @@ DP_DETAIL_HOST_DEVICE void visit_type(DType dtype, Visit visit) {
 }
 
 /// Reduces one vector from each rank. Every route adds them in rank order and rounds once, which is
-/// why all give the same bits. The dtype is a run-time value, so that one kernel serves them all.
+/// why all give the same bits.
+///
+/// With a `Summed` type it takes only sums and means of that. Without one it serves every dtype and
+/// reduction, with too much code to be repeated for each vector of a batch.
+template <class Summed = void>
 class VectorReduction {
  public:
-  /// Without `reduces` it takes one vector, and leaves it as it is. A mean of floats is divided by
-  /// `divisor`, unless that is 0.
-  DP_DETAIL_HOST_DEVICE VectorReduction(bool reduces, DType dtype, Reduction reduction,
-                                        std::uint16_t divisor)
-      : reduces_(reduces), dtype_(dtype), reduction_(reduction), divisor_(divisor) {}
+  static constexpr unsigned batch = std::is_void_v<Summed> ? 1 : batch_size;
+
+  VectorReduction() = default;
+  /// A mean is divided by `divisor`, unless that is 0.
+  DP_DETAIL_HOST_DEVICE VectorReduction(DType dtype, Reduction reduction, std::uint16_t divisor)
+      : dtype_(dtype), reduction_(reduction), divisor_(divisor) {}
 
   DP_DETAIL_HOST_DEVICE void add(Vector vector) {
-    if (reduces_) {
-      visit_type(dtype_, [&](auto type) { add_as<decltype(type)>(vector); });
-    } else {
-      put(vector);
-    }
+    with_type([&](auto type) { add_as<decltype(type)>(vector); });
     ++count_;
   }
 
   /// A mean of floats is also multiplied by this power of two.
   DP_DETAIL_HOST_DEVICE Vector result(int multiplier = 1) const {
-    auto vector = get<Vector>();
-    if (reduces_)
-      visit_type(dtype_, [&](auto type) { vector = result_as<decltype(type)>(multiplier); });
+    Vector vector{};
+    with_type([&](auto type) { vector = result_as<decltype(type)>(multiplier); });
     return vector;
   }
 
  private:
+  template <class Visit>
+  DP_DETAIL_HOST_DEVICE void with_type(Visit visit) const {
+    if constexpr (std::is_void_v<Summed>) {
+      visit_type(dtype_, visit);
+    } else {
+      visit(Summed{});
+    }
+  }
+
   template <class T, class Value>
   using Values = std::array<Value, sizeof(Vector) / sizeof(T)>;
   /// Holds the sum of every rank's integer.
@@ -92,13 +101,14 @@ class VectorReduction {
       if (reduction_ == Reduction::mean) return add_without_wrapping(elements);
     }
     using V = Accumulator<T>;
+    const Reduction reduction = std::is_void_v<Summed> ? reduction_ : Reduction::sum;
     if (count_ == 0) {
       apply<V>(elements, [](V, T b) { return static_cast<V>(b); });
-    } else if (reduction_ == Reduction::product) {
+    } else if (reduction == Reduction::product) {
       apply<V>(elements, [](V a, T b) { return product_of(a, static_cast<V>(b)); });
-    } else if (reduction_ == Reduction::min) {
+    } else if (reduction == Reduction::min) {
       apply<V>(elements, [](V a, T b) { return min_of(a, static_cast<V>(b)); });
-    } else if (reduction_ == Reduction::max) {
+    } else if (reduction == Reduction::max) {
       apply<V>(elements, [](V a, T b) { return max_of(a, static_cast<V>(b)); });
     } else {
       apply<V>(elements, [](V a, T b) { return sum_of(a, static_cast<V>(b)); });
@@ -121,20 +131,23 @@ class VectorReduction {
   template <class T>
   DP_DETAIL_HOST_DEVICE Vector result_as(int multiplier) const {
     const bool mean = reduction_ == Reduction::mean;
+    const int divisor = divisor_ != 0 ? divisor_ : count_;
     if constexpr (std::is_integral_v<T>) {
       if (!mean) return get<Vector>();
       if constexpr (sizeof(T) < 8) {
-        return narrowed<T, WideInteger<T>>([&](auto sum) { return static_cast<T>(sum / count_); });
+        return narrowed<T, WideInteger<T>>([&](auto sum) { return static_cast<T>(sum / divisor); });
       } else {
         return narrowed<T, Int128>(
-            [&](Int128 sum) { return static_cast<T>(sum.divided_by(count_)); });
+            [&](Int128 sum) { return static_cast<T>(sum.divided_by(divisor)); });
       }
     } else {
-      return narrowed<T, Accumulator<T>>([&](auto value) {
-        if (mean) {
-          value = quotient_of(value, divisor_ != 0 ? divisor_ : count_) *
-                  static_cast<Accumulator<T>>(multiplier);
-        }
+      VectorReduction last = *this;
+      if (mean) {
+        last.template apply<Accumulator<T>>(Elements<T>{}, [&](auto value, T) {
+          return quotient_of(value, divisor) * static_cast<Accumulator<T>>(multiplier);
+        });
+      }
+      return last.template narrowed<T, Accumulator<T>>([](auto value) {
         if constexpr (std::is_same_v<T, Float8E5M2>) {
           return T(value, true);
         } else {
@@ -152,26 +165,37 @@ class VectorReduction {
     return recast<Vector>(elements);
   }
 
-  bool reduces_;
-  DType dtype_;
-  Reduction reduction_;
-  std::uint16_t divisor_;
+  DType dtype_{};
+  Reduction reduction_{};
+  std::uint16_t divisor_ = 0;
   int count_ = 0;
   std::array<std::uint32_t, 16> words_{};
 };
 
-/// Adds the vector with this number to a projection. The dtype is projectable.
-DP_DETAIL_HOST_DEVICE inline void project(Vector vector, std::uint64_t number, DType dtype,
+/// Stands for a VectorReduction where only one rank contributes.
+struct VectorCopy {
+  static constexpr unsigned batch = batch_size;
+
+  Vector held{};
+
+  DP_DETAIL_HOST_DEVICE void add(Vector vector) { held = vector; }
+  DP_DETAIL_HOST_DEVICE Vector result() const { return held; }
+};
+
+/// Adds a batch to a projection. The dtype is projectable.
+DP_DETAIL_HOST_DEVICE inline void project(const Batch<batch_size>& batch, DType dtype,
                                           Projection& projection) {
   visit_type(dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) > 1 && !std::is_integral_v<T>) {
-      const auto elements = recast<Elements<T>>(vector);
-      for (std::size_t i = 0; i < elements.size(); ++i) {
-        const double value = static_cast<Accumulator<T>>(elements[i]);
-        projection.sum += float_weight(number * elements.size() + i) * value;
-        projection.squares += value * value;
-      }
+      batch.each([&](unsigned k) {
+        const auto elements = recast<Elements<T>>(batch.vectors[k]);
+        for (std::size_t i = 0; i < elements.size(); ++i) {
+          const double value = static_cast<Accumulator<T>>(elements[i]);
+          projection.sum += float_weight(batch.number(k) * elements.size() + i) * value;
+          projection.squares += value * value;
+        }
+      });
     }
   });
 }

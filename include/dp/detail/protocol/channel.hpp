@@ -3,17 +3,19 @@
 #include <array>
 #include <cstdint>
 
+#include "dp/detail/protocol/batch.hpp"
 #include "dp/detail/protocol/launch.hpp"
-#include "dp/detail/values/hash.hpp"
 
 namespace dp::detail::protocol {
 
 /// What the threads of a block share. It has no initialisers, which shared memory does not allow.
 struct Shared {
   ChannelState state;
+  std::array<Boxes, most_ranks> boxes;         ///< A copy of Context::boxes.
   std::array<Vector, most_ranks> received;     ///< The latest signal from each rank.
   std::array<std::uint64_t, most_ranks> sums;  ///< Checksums of what goes to each rank.
   std::uint64_t total;                         ///< A sum over the block.
+  std::uint64_t progress;                      ///< Context::progress when the channel was opened.
   std::uint32_t failure;  ///< Of the thread that gave up: its Cause << 8 | the culprit.
   RankSet bad_links;      ///< Found since the latest barrier.
   RankSet asking;         ///< The ranks that voted against a piece.
@@ -62,8 +64,9 @@ class Channel {
   DP_DETAIL_HOST_DEVICE RankSet members() const { return members_; }
   DP_DETAIL_HOST_DEVICE RankSet others() const { return members_ & ~only(rank()); }
   DP_DETAIL_HOST_DEVICE RankSet links() const { return links_; }
-  DP_DETAIL_HOST_DEVICE bool leads() const { return block_.thread() == 0; }
+  DP_DETAIL_HOST_DEVICE bool leads() const { return first_peer(0) == 0; }
   DP_DETAIL_HOST_DEVICE ChannelStatus& status() const { return context_.statuses[index_]; }
+  DP_DETAIL_HOST_DEVICE const Control& control() const { return context_.controls[index_]; }
   DP_DETAIL_HOST_DEVICE std::uint64_t headers() const { return headers_; }
   DP_DETAIL_HOST_DEVICE std::uint64_t next_step() { return ++steps_; }
 
@@ -79,35 +82,43 @@ class Channel {
 
   /// The areas through which `from` reaches `to`.
   DP_DETAIL_HOST_DEVICE Vector* inbox(unsigned from, unsigned to) const {
-    return context_.boxes[to].inbox + context_.layout.area(number_, from);
+    return shared_.boxes[to].inbox + context_.layout.area(number_, from);
   }
   DP_DETAIL_HOST_DEVICE Vector* outbox(unsigned from, unsigned to) const {
-    return context_.boxes[from].outbox + context_.layout.area(number_, to);
+    return shared_.boxes[from].outbox + context_.layout.area(number_, to);
   }
 
   /// Takes the channel for the call with this Signature. Reading which links to use costs a trip to
   /// the host, so without `fresh_links` that is done only now and then.
   DP_DETAIL_HOST_DEVICE bool open(std::uint64_t call, bool fresh_links) {
     call_ = call;
+    bool fine = true;
+    DP_DETAIL_ROLLED
+    for (unsigned each = block_.thread(); each < ranks(); each += block_.threads()) {
+      shared_.boxes[each] = block_.read(context_.boxes + each);
+    }
     if (leads()) {
       const bool free = block_.try_lock(context_.busy + index_);
       ChannelState state = block_.read(context_.states + index_);
+      const std::uint64_t progress = block_.read(context_.progress);
       if (fresh_links || state.headers % calls_per_refresh == 0) {
-        state.links =
-            static_cast<RankSet>(block_.load(&context_.control->links)) & ~state.bad_links;
+        state.links = static_cast<RankSet>(block_.load(&control().links)) & ~state.bad_links;
       }
       shared_.state = state;
       // After another channel's failure this call's input may be that call's undefined output.
-      const bool failed = state.failed != 0 || has_failures(block_.read(context_.progress));
+      const bool failed = state.failed != 0 || has_failures(progress);
+      fine = free && !failed;
       shared_.failure =
           !free ? failure(Cause::overlap, rank()) : (failed ? failure(Cause::stopped, rank()) : 0);
+      shared_.progress = progress;
       shared_.bad_links = 0;
+      shared_.asking = 0;
     }
-    block_.sync();
+    fine = !block_.any(!fine);
     headers_ = shared_.state.headers;
     steps_ = shared_.state.steps;
     links_ = shared_.state.links;
-    return !block_.any(shared_.failure != 0);
+    return fine;
   }
 
   /// Saves the state. After a failure it tells the host, and holds the stream.
@@ -115,7 +126,7 @@ class Channel {
     block_.sync();
     if (!leads()) return;
     const auto cause = static_cast<Cause>(shared_.failure >> 8);
-    if (cause == Cause::overlap) {
+    if (DP_DETAIL_RARELY(cause == Cause::overlap)) {
       // The state and the status belong to the other kernel.
       block_.store(&context_.status->overlap, call_);
       return hold();
@@ -129,7 +140,7 @@ class Channel {
     } else if (cause != Cause::stopped) {
       block_.store(&status().culprit, std::uint64_t{shared_.failure & 0xff});
       block_.store(&status().call, call_);
-      block_.fence();
+      block_.release();
       block_.store(&status().cause, static_cast<std::uint64_t>(cause));
     }
     state.headers = headers_;
@@ -137,7 +148,7 @@ class Channel {
     state.links = links_;
     state.failed = succeeded ? 0 : 1;
     block_.write(context_.states + index_, state);
-    if (!succeeded) hold();
+    if (DP_DETAIL_RARELY(!succeeded)) hold();
     block_.write(context_.busy + index_, std::uint32_t{0});
   }
 
@@ -154,7 +165,7 @@ class Channel {
 
   /// A barrier, which returns whether every thread was `fine`.
   DP_DETAIL_HOST_DEVICE bool agree(bool fine) {
-    if (!block_.any(!fine || retired_)) return true;
+    if (!DP_DETAIL_RARELY(block_.any(!fine || retired_))) return true;
     links_ &= ~shared_.bad_links;
     retired_ = false;
     if (leads()) {
@@ -164,40 +175,67 @@ class Channel {
     return !block_.any(!fine);
   }
 
-  /// For one thread. `at` is the packet's place in its area.
-  DP_DETAIL_HOST_DEVICE void put(Vector* area, unsigned at, std::uint64_t sequence,
-                                 Vector data) const {
+  /// For one thread: sends a packet over the links to `receivers`, and to `host_area`. `at` is its
+  /// place in an area.
+  DP_DETAIL_HOST_DEVICE void put(RankSet receivers, Vector* host_area, unsigned at,
+                                 std::uint64_t sequence, Vector data) const {
     const std::uint64_t key = key_of(rank(), at, sequence);
-    block_.store(area + at, Vector{data.low, hash64(data.low, key)});
-    block_.store(area + at + 1, Vector{data.high, hash64(data.high, key + 1)});
+    const Packet packet{tagged(data.low, key), tagged(data.high, ~key)};
+    const auto put_in = [&](Vector* area) {
+      block_.store(area + at, packet.first);
+      block_.store(area + context_.layout.second_half(at), packet.second);
+    };
+    DP_DETAIL_ROLLED
+    for (RankSet rest = receivers & links_; rest != 0; rest &= rest - 1)
+      put_in(inbox(rank(), block_.lowest(rest)));
+    put_in(host_area);
   }
 
-  /// For one thread: a first look for a packet, which can overlap others.
-  DP_DETAIL_HOST_DEVICE Packet peek(unsigned from, const Vector* host_area, unsigned at) const {
-    return packet_at((has(links_, from) ? inbox(from, rank()) : host_area) + at);
+  /// For one thread: looks a few times for a packet for all from each of the `senders` among the
+  /// batch's ranks, all at once. It says whether all have come.
+  template <unsigned Size>
+  DP_DETAIL_HOST_DEVICE bool look(Batch<Size>& ranks, RankSet senders, unsigned at) const {
+    bool all = false;
+    DP_DETAIL_ROLLED
+    for (unsigned tries = 0; !all && tries < Block::quick_tries; ++tries) {
+      std::array<Packet, Size> packets{};
+      ranks.each([&](unsigned k) {
+        const unsigned from = ranks.number(k);
+        if (has(senders, from)) packets[k] = peek(from, outbox(from, from), at);
+      });
+      all = true;
+      ranks.each([&](unsigned k) {
+        const unsigned from = ranks.number(k);
+        all = all && (!has(senders, from) || proves_itself(packets[k], key_of(from, at, headers_)));
+        ranks.vectors[k] = {packets[k].first.low, packets[k].second.low};
+      });
+    }
+    return all;
   }
 
-  /// For one thread: waits for the packet that peek() looked for.
+  /// For one thread: waits for a packet, whose copy in the outbox is in `host_area`.
   DP_DETAIL_HOST_DEVICE bool await(unsigned from, const Vector* host_area, unsigned at,
-                                   std::uint64_t sequence, Packet peeked, Wait wait, Vector& data) {
+                                   std::uint64_t sequence, Wait wait, Vector& data) {
+    Packet peeked = peek(from, host_area, at);
     const std::uint64_t key = key_of(from, at, sequence);
     const bool linked = has(links_, from);
     std::uint64_t since = 0;
     bool noticed = false;
+    DP_DETAIL_ROLLED
     for (unsigned tries = 1; !proves_itself(peeked, key); ++tries) {
-      if (tries % Block::quick_tries != 0) {
+      if (!DP_DETAIL_RARELY(tries % Block::quick_tries == 0)) {
         peeked = peek(from, host_area, at);
         continue;
       }
       // The clock is read first, so that a kernel which was merely suspended sees no timeout.
       const std::uint64_t now = block_.now();
       if (tries == Block::quick_tries) since = now;
-      peeked = packet_at(host_area + at);
+      peeked = packet_at(host_area, at);
       if (proves_itself(peeked, key)) {
-        if (linked && !arrives(inbox(from, rank()) + at, key, from)) retire_link(from);
+        if (linked && !arrives(from, at, key)) retire_link(from);
         break;
       }
-      if (block_.load(&context_.control->stopped) != 0) return fail(Cause::stopped, from);
+      if (block_.load(&control().stopped) != 0) return fail(Cause::stopped, from);
       if (has_passed(wait.limit, since, now)) return fail(wait.cause, from);
       if (!noticed && has_passed(context_.deadlines.link, since, now)) {
         block_.store(awaited(from, wait), call_);
@@ -207,7 +245,7 @@ class Channel {
       block_.pause(since + (!noticed ? std::min(context_.deadlines.link, wait.limit) : wait.limit),
                    wait.on_host);
     }
-    if (noticed) block_.store(awaited(from, wait), std::uint64_t{0});
+    if (DP_DETAIL_RARELY(noticed)) block_.store(awaited(from, wait), std::uint64_t{0});
     data = {peeked.first.low, peeked.second.low};
     return true;
   }
@@ -217,11 +255,9 @@ class Channel {
   DP_DETAIL_HOST_DEVICE void signal(Signal kind, std::uint64_t sequence, RankSet receivers,
                                     Data data_for) const {
     const unsigned at = Layout::signal_at(kind, sequence);
-    for (unsigned to = block_.thread(); to < ranks(); to += block_.threads()) {
-      if (!has(receivers, to)) continue;
-      const Vector data = data_for(to);
-      if (has(links_, to)) put(inbox(rank(), to), at, sequence, data);
-      put(outbox(rank(), to), at, sequence, data);
+    DP_DETAIL_ROLLED
+    for (unsigned to = first_peer(0); to < ranks(); to += block_.threads()) {
+      if (has(receivers, to)) put(only(to), outbox(rank(), to), at, sequence, data_for(to));
     }
   }
 
@@ -231,24 +267,24 @@ class Channel {
                                        Wait wait, Use use) {
     const unsigned at = Layout::signal_at(kind, sequence);
     bool fine = true;
-    for (unsigned from = block_.thread(); fine && from < ranks(); from += block_.threads()) {
+    DP_DETAIL_ROLLED
+    for (unsigned from = first_peer(1); fine && from < ranks(); from += block_.threads()) {
       if (!has(senders, from)) continue;
-      const Vector* host_area = outbox(from, rank());
       Vector data{};
-      fine = await(from, host_area, at, sequence, peek(from, host_area, at), wait, data);
+      fine = await(from, outbox(from, rank()), at, sequence, wait, data);
       if (fine) use(from, data);
     }
     return agree(fine);
   }
 
-  /// Sends `mine` to every member, and leaves what each sent in Shared::received. `meanwhile` is
-  /// given the header's sequence number, and runs while the headers travel. A rank that has every
-  /// header knows that all have finished with the ones before, so two slots are enough.
+  /// Sends `mine` to every member, and leaves what each sent in Shared::received. `meanwhile` runs
+  /// while the headers travel, and headers() is their sequence number by then. A rank that has
+  /// every header knows that all have finished with the ones before, so two slots are enough.
   template <class Meanwhile>
   DP_DETAIL_HOST_DEVICE bool swap_headers(Vector mine, Wait wait, Meanwhile meanwhile) {
     const std::uint64_t sequence = ++headers_;
     signal(Signal::header, sequence, others(), [mine](unsigned) { return mine; });
-    meanwhile(sequence);
+    meanwhile();
     if (leads()) shared_.received[rank()] = mine;
     return await_all(Signal::header, sequence, others(), wait,
                      [&](unsigned from, Vector data) { shared_.received[from] = data; });
@@ -259,8 +295,18 @@ class Channel {
   template <class Meanwhile>
   DP_DETAIL_HOST_DEVICE bool meet(std::uint64_t hash, bool launched, Wait wait, RankSet& launchers,
                                   Meanwhile meanwhile) {
-    if (!swap_headers({call_, hash << 1 | (launched ? 1 : 0)}, wait, meanwhile)) return false;
+    const Vector mine{call_, hash << 1 | (launched ? 1 : 0)};
+    if (!swap_headers(mine, wait, meanwhile)) return false;
+    bool differs = false;
+    DP_DETAIL_ROLLED
+    for (unsigned member = block_.thread(); member < ranks(); member += block_.threads()) {
+      const Vector header = has(members_, member) ? shared_.received[member] : mine;
+      differs = differs || header.low != mine.low || header.high != mine.high;
+    }
+    launchers = launched ? members_ : 0;
+    if (!DP_DETAIL_RARELY(block_.any(differs))) return true;
     launchers = 0;
+    DP_DETAIL_ROLLED
     for (unsigned member = 0; member < ranks(); ++member) {
       if (has(members_, member) && (shared_.received[member].high & 1) != 0)
         launchers |= only(member);
@@ -282,14 +328,16 @@ class Channel {
     return total;
   }
 
-  /// Counts bytes that came from another rank. Only the leading thread's call counts.
-  DP_DETAIL_HOST_DEVICE void count(bool over_link, std::uint64_t bytes) const {
-    if (leads())
-      (over_link ? shared_.state.totals.link_bytes : shared_.state.totals.host_bytes) += bytes;
-  }
-
  private:
   static constexpr unsigned calls_per_refresh = 16;
+
+  /// Numbers the threads downwards, from the last but `skipped` warps. The last warp signals and
+  /// the one before it waits, so both overlap the work of the first ones, which have data in any
+  /// call.
+  DP_DETAIL_HOST_DEVICE unsigned first_peer(unsigned skipped) const {
+    const unsigned threads = block_.threads();
+    return (2 * threads - 1 - skipped * block_.warp_threads() - block_.thread()) % threads;
+  }
 
   DP_DETAIL_HOST_DEVICE static std::uint32_t failure(Cause cause, unsigned culprit) {
     return static_cast<std::uint32_t>(cause) << 8 | culprit;
@@ -297,24 +345,27 @@ class Channel {
 
   DP_DETAIL_HOST_DEVICE std::uint64_t key_of(unsigned from, unsigned at,
                                              std::uint64_t sequence) const {
-    return hash64(sequence, std::uint64_t{number_ * most_ranks + from} << 32 | at);
+    const std::uint64_t place = std::uint64_t{number_ * most_ranks + from + 1} << 32 | at;
+    return sequence * 0x9e3779b97f4a7c15U + place * 0xbf58476d1ce4e5b9U;
   }
-  DP_DETAIL_HOST_DEVICE Packet packet_at(const Vector* place) const {
-    return {block_.load(place), block_.load(place + 1)};
+  DP_DETAIL_HOST_DEVICE Packet packet_at(const Vector* area, unsigned at) const {
+    return {block_.load(area + at), block_.load(area + context_.layout.second_half(at))};
+  }
+  DP_DETAIL_HOST_DEVICE Packet peek(unsigned from, const Vector* host_area, unsigned at) const {
+    return packet_at(has(links_, from) ? inbox(from, rank()) : host_area, at);
   }
   DP_DETAIL_HOST_DEVICE static bool proves_itself(const Packet& packet, std::uint64_t key) {
-    return packet.first.high == hash64(packet.first.low, key) &&
-           packet.second.high == hash64(packet.second.low, key + 1);
+    return ((packet.first.high ^ tagged(packet.first.low, key).high) |
+            (packet.second.high ^ tagged(packet.second.low, ~key).high)) == 0;
   }
 
   /// Whether the copy in the inbox follows the one in the outbox. It need not if the host has
   /// retired the link, but then that link is no news.
-  DP_DETAIL_HOST_DEVICE bool arrives(const Vector* place, std::uint64_t key, unsigned from) const {
+  DP_DETAIL_HOST_DEVICE bool arrives(unsigned from, unsigned at, std::uint64_t key) const {
     for (const std::uint64_t since = block_.now();;) {
       const bool late = has_passed(context_.deadlines.link, since, block_.now());
-      if (proves_itself(packet_at(place), key)) return true;
-      if (late || !has(static_cast<RankSet>(block_.load(&context_.control->links)), from))
-        return false;
+      if (proves_itself(packet_at(inbox(from, rank()), at), key)) return true;
+      if (late || !has(static_cast<RankSet>(block_.load(&control().links)), from)) return false;
       block_.pause(since + context_.deadlines.link, false);
     }
   }
@@ -333,6 +384,7 @@ class Channel {
 
   DP_DETAIL_HOST_DEVICE RankSet calls_like(unsigned model) const {
     RankSet alike = 0;
+    DP_DETAIL_ROLLED
     for (unsigned member = 0; member < ranks(); ++member) {
       if (!has(members_, member)) continue;
       const Vector a = shared_.received[member];
@@ -347,17 +399,11 @@ class Channel {
     unsigned witness = 0;
     unsigned most = 0;
     for (unsigned member = 0; member < ranks(); ++member) {
-      unsigned count = 0;
-      for (RankSet rest = has(members_, member) ? calls_like(member) : 0; rest != 0;
-           rest &= rest - 1) {
-        ++count;
-      }
+      const unsigned count = has(members_, member) ? block_.ones(calls_like(member)) : 0;
       if (count > most) witness = member;
       most = std::max(most, count);
     }
-    const RankSet odd = members_ & ~calls_like(witness);
-    unsigned culprit = 0;
-    while (!has(odd, culprit)) ++culprit;
+    const unsigned culprit = block_.lowest(members_ & ~calls_like(witness));
     call_ = shared_.received[witness].low;
     block_.store(&status().culprit_call, shared_.received[culprit].low);
     block_.store(&status().witness, std::uint64_t{witness});
@@ -366,9 +412,10 @@ class Channel {
 
   /// Keeps later work from running on bad bytes, until the program knows or the process is ended.
   DP_DETAIL_HOST_DEVICE void hold() const {
+    block_.store(&context_.status->held, std::uint64_t{1});
     for (const std::uint64_t since = block_.now();;) {
       const bool late = has_passed(context_.deadlines.grace, since, block_.now());
-      if (block_.load(&context_.control->released) != 0) return;
+      if (block_.load(&control().released) != 0) return;
       if (late) return block_.trap();
       block_.pause(since + context_.deadlines.grace, true);
     }

@@ -4,6 +4,7 @@
 #include "dp/detail/protocol/network_steps.hpp"
 #include "dp/detail/protocol/packet_route.hpp"
 #include "dp/detail/protocol/piece_route.hpp"
+#include "dp/detail/protocol/scale.hpp"
 
 // The protocol's kernels, as each thread of a block runs them. nvcc and the simulator both compile
 // this source, each with its own Block, which has:
@@ -13,16 +14,23 @@
 //   warp_threads(), warp_sum(x)     The sum over a warp, on each of its threads.
 //   add(sum, x)                     Adds to shared memory. Whole warps call it.
 //   merge(bits, x), raise(most, x)  The atomic "or" and maximum of shared memory.
-//   lowest(bits)                    The number of the lowest bit that is set.
+//   lowest(bits), ones(bits)        The number of the lowest bit that is set, and how many are.
 //   read(p), write(p, x)            Memory that only this rank's kernels touch.
+//   read_once(p), write_once(p, x)  The same for the caller's vectors, which should not push the
+//                                   inboxes out of the cache.
 //   try_lock(p)                     Sets such a word, and says whether it was clear.
 //   fetch_add(p, x)                 Adds to such a word atomically, and gives its old value.
 //   load(p), store(p, x)            Memory that other GPUs or the host touch. Stores may arrive
 //                                   late, in any order and in halves.
-//   fence()                         Orders what came before it, and before the latest barrier.
+//   release()                       Puts the stores before it, and the block's before the latest
+//                                   barrier, ahead of the thread's later ones.
+//   acquire()                       Puts the thread's loads before it ahead of its later ones, and
+//                                   of the block's after the next barrier.
 //   now(), pause(until, on_host)    Nanoseconds, and a hint that the thread waits for what it has
 //                                   loaded to change, or for that time.
 //   quick_tries                     The looks at an inbox for each one at the host.
+//   near_end()                      A hint that the stream's next kernel may be set up. That takes
+//                                   multiprocessors, so every rank must have come by then.
 //   trap()                          Ends the process's use of CUDA.
 
 namespace dp::detail::protocol {
@@ -30,15 +38,18 @@ namespace dp::detail::protocol {
 /// For one thread of each block of a collective's launch. The last of them counts the call, unless
 /// a block has ever failed.
 template <class Block>
-DP_DETAIL_HOST_DEVICE void count_block(Block& block, const Arguments& call, bool succeeded) {
+DP_DETAIL_HOST_DEVICE void count_block(Block& block, const Shared& shared, const Arguments& call,
+                                       bool succeeded) {
   std::uint64_t* const progress = call.context.progress;
   // Only the first launch that fails adds failures, so they cannot overflow.
   const bool first_failure = !succeeded && !has_failures(block.fetch_add(progress, 0));
   const std::uint64_t amount = first_failure ? one_failure + 1 : 1;
-  const std::uint64_t now = block.fetch_add(progress, amount) + amount;
+  // A lone block saves the trip.
+  const bool alone = succeeded && call.blocks == 1;
+  const std::uint64_t now = (alone ? shared.progress : block.fetch_add(progress, amount)) + amount;
   if (now % one_failure != call.blocks) return;
   const bool counts = call.ends_call != 0 && !has_failures(now);
-  block.fetch_add(progress, (counts ? one_call : 0) - call.blocks);
+  block.fetch_add(progress, (counts ? one_call : 0) - (alone ? 0 : call.blocks));
   if (counts) block.store(&call.context.status->collectives, now / one_call + 1);
 }
 
@@ -48,20 +59,22 @@ DP_DETAIL_HOST_DEVICE bool meet_without_nccl(Channel<Block>& channel, std::uint6
                                              Wait wait) {
   DP_DETAIL_ROLLED
   for (RankSet launchers = 1; launchers != 0; wait = channel.after_nccl()) {
-    if (!channel.meet(hash, false, wait, launchers, [](std::uint64_t) {})) return false;
+    if (!channel.meet(hash, false, wait, launchers, [] {})) return false;
   }
   return true;
 }
 
 template <Kernel Which, class Block>
-DP_DETAIL_HOST_DEVICE void run_collective(Block& block, Shared& shared, const Arguments& call,
-                                          const Segment* segments) {
+DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void run_collective(Block& block, Shared& shared,
+                                                            const Arguments& call,
+                                                            const Segment* segments) {
   Channel<Block> channel(block, shared, call.context, block.index(),
                          first_ranks(call.context.layout.ranks), 0);
   const auto task = Task<Block>::of(block, call, segments);
-  bool fine = channel.open(call.call, Which != Kernel::packets);
+  bool fine = Which == Kernel::packets || channel.open(call.call, true);
   if constexpr (Which == Kernel::packets) {
-    fine = fine && run_packets(channel, task, call.hash);
+    PacketRoute<Block> route(channel, task);
+    fine = channel.open(call.call, call.fresh_links != 0) && route.run(call.hash);
   } else if constexpr (Which == Kernel::pieces) {
     fine = fine && meet_without_nccl(channel, call.hash, channel.arrival()) &&
            PieceRoute<Block>(channel, task).run();
@@ -80,7 +93,7 @@ DP_DETAIL_HOST_DEVICE void run_collective(Block& block, Shared& shared, const Ar
     }
   }
   // A pack kernel's failure is also its guard's.
-  if (Which != Kernel::pack && channel.leads()) count_block(block, call, fine);
+  if (Which != Kernel::pack && channel.leads()) count_block(block, shared, call, fine);
   channel.close(fine);
 }
 
@@ -125,10 +138,13 @@ DP_DETAIL_HOST_DEVICE void run_exchange(Block& block, Shared& shared, const Argu
 }
 
 template <Kernel Which, class Block>
-DP_DETAIL_HOST_DEVICE void run_kernel(Block& block, Shared& shared, const Arguments& call,
-                                      const Segment* segments) {
+DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void run_kernel(Block& block, Shared& shared,
+                                                        const Arguments& call,
+                                                        const Segment* segments) {
   if constexpr (Which == Kernel::exchange) {
     run_exchange(block, shared, call, segments);
+  } else if constexpr (Which == Kernel::scale) {
+    run_scale(block, call, segments);
   } else {
     run_collective<Which>(block, shared, call, segments);
   }

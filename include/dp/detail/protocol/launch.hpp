@@ -58,7 +58,7 @@ struct Segment {
   std::uint64_t output;  ///< The same.
   std::uint64_t bytes;
   /// In a collective, the bytes from one rank's share to the next. In an exchange, the message's
-  /// encoded Signature.
+  /// encoded Signature. In a factor that has no address, its bits.
   std::uint64_t stride_or_call;
   /// In a collective, the number of its first vector. In an exchange, its queue: the messages of a
   /// queue go to one peer or come from one, in order.
@@ -74,6 +74,7 @@ enum class Kernel : std::uint8_t {
   guard,     ///< Runs behind it.
   exchange,  ///< Sends and receives.
   network,   ///< A NetworkStep.
+  scale,     ///< Multiplies or divides a rank's own tensors.
 };
 
 /// What a GPU does for a call across machines, apart from meeting the others of its own.
@@ -115,7 +116,9 @@ struct Arguments {
   std::uint8_t element_bytes;
   std::uint8_t checks_nccl;
   std::uint8_t ends_call;
-  std::uint16_t divisor;  ///< Of a mean of floats, or 0 for the number of ranks.
+  std::uint8_t fresh_links;   ///< Packets too read Control::links, as pieces always do.
+  std::uint8_t through_host;  ///< As in LaunchLimits.
+  std::uint16_t divisor;      ///< Of a mean, or 0 for the number of ranks.
   NetworkArguments network;
 };
 

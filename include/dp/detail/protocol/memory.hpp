@@ -41,6 +41,12 @@ struct Packet {
   Vector second;
 };
 
+/// Either half of a Packet. For any one key, each word has a tag of its own.
+DP_DETAIL_HOST_DEVICE constexpr Vector tagged(std::uint64_t word, std::uint64_t key) {
+  const std::uint64_t keyed = word ^ key;
+  return {word, (keyed ^ (keyed >> 32)) * 0xd6e8feb86659fd93U};
+}
+
 /// The packets that steer a transfer.
 enum class Signal : std::uint8_t {
   header,  ///< What a rank was called with, or how it votes.
@@ -65,18 +71,23 @@ struct Layout {
 
   static constexpr unsigned signal_vectors = 2 * signal_kinds * slots;
 
-  DP_DETAIL_HOST_DEVICE std::uint64_t area(unsigned channel, unsigned rank) const {
-    return (std::uint64_t{channel} * ranks + rank) * (signal_vectors + slots * piece);
+  DP_DETAIL_HOST_DEVICE unsigned area(unsigned channel, unsigned rank) const {
+    return (channel * ranks + rank) * (signal_vectors + slots * piece);
   }
   DP_DETAIL_HOST_DEVICE std::uint64_t box_vectors() const {
     return area(channels + 2 * message_channels, 0);
   }
   // These two count from the start of an area.
   DP_DETAIL_HOST_DEVICE static unsigned signal_at(Signal signal, std::uint64_t sequence) {
-    return 2 * (static_cast<unsigned>(signal) * slots + static_cast<unsigned>(sequence % slots));
+    return static_cast<unsigned>(signal) * slots + static_cast<unsigned>(sequence % slots);
   }
   DP_DETAIL_HOST_DEVICE unsigned piece_at(std::uint64_t sequence) const {
     return signal_vectors + static_cast<unsigned>(sequence % slots) * piece;
+  }
+  /// Where the packet that starts `at` goes on. First halves lie together, so a warp's accesses
+  /// have no gaps, and a packet's two loads do not wait for each other on one line of host memory.
+  DP_DETAIL_HOST_DEVICE unsigned second_half(unsigned at) const {
+    return at + (at < signal_vectors ? signal_vectors : piece) / 2;
   }
 
   /// The channels for messages from one rank to another start here.
@@ -189,11 +200,13 @@ struct RankStatus {
   std::uint64_t nccl_unmatched;
   std::uint64_t overlap;      ///< The Signature of a call that found its channel in use.
   std::uint64_t collectives;  ///< How many have succeeded on all their channels, with no gap.
+  std::uint64_t held;         ///< Not 0 once a kernel has failed, and so holds its stream.
   NetworkStatus network;
 };
 
-/// What the host tells a rank's kernels.
-struct Control {
+/// What the host tells a rank's kernels. Each channel has a copy, since a GPU's loads from one line
+/// of host memory take turns, at a microsecond each.
+struct alignas(128) Control {
   std::uint64_t links;        ///< The ranks whose inboxes it may write, and who may write its own.
   std::uint64_t nccl_failed;  ///< Stored before NCCL is stopped, so its partial results fail.
   std::uint64_t stopped;      ///< The Communicator has failed.
@@ -230,11 +243,12 @@ struct Context {
   std::uint64_t rank;
   const Boxes* boxes;  ///< By rank.
   ChannelState* states;
-  std::uint32_t* busy;      ///< A lock for each state.
-  std::uint64_t* progress;  ///< See count_block().
-  Vector* results;          ///< A piece for each channel, where a result waits for its check.
-  Vector* bucket;           ///< The only memory that NCCL reads or writes in a collective.
-  const Control* control;
+  std::uint32_t* busy;            ///< A lock for each state.
+  std::uint64_t* progress;        ///< See count_block().
+  Vector* results;                ///< A piece for each channel, where a result waits for its check.
+  Vector* bucket;                 ///< The only memory that NCCL reads or writes in a collective.
+  std::uint64_t* nccl_unmatched;  ///< As in RankStatus, for the kernels.
+  const Control* controls;        ///< One for each state.
   RankStatus* status;
   ChannelStatus* statuses;  ///< One for each state.
 };

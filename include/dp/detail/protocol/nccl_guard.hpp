@@ -26,8 +26,7 @@ class NcclGuard {
 
   DP_DETAIL_HOST_DEVICE bool pack() {
     RankSet launchers = 0;
-    if (!channel_.meet(call_.hash, true, channel_.arrival(), launchers, [](std::uint64_t) {}))
-      return false;
+    if (!channel_.meet(call_.hash, true, channel_.arrival(), launchers, [] {})) return false;
     const bool all_launched = launchers == channel_.members();
     std::uint64_t sum = 0;
     if (all_launched && has(task_.sources(), me_) && !nccl_has_failed()) {
@@ -36,13 +35,14 @@ class NcclGuard {
     }
     sum = channel_.total_of(sum);
     if (!channel_.leads()) return true;
-    block_.fence();  // The guard's first vote announces the projections.
+    block_.release();  // The guard's first vote announces the projections.
     channel_.shared().state.input_sum = sum;
     channel_.shared().state.all_launched = all_launched ? 1 : 0;
     if (channel_.number() != 0) return true;
     if (all_launched) {
       block_.store(&context_.status->in_nccl, channel_.headers() << 1 | 1);
     } else {
+      block_.write(context_.nccl_unmatched, std::uint64_t{1});
       block_.store(&context_.status->nccl_unmatched, std::uint64_t{1});
     }
     return true;
@@ -82,7 +82,7 @@ class NcclGuard {
     const bool beyond = block_.any(deviation_ > beyond_rounding);
     std::uint64_t sum = 0;
     const double own =
-        deviation([&](std::uint64_t i) { return task_.tensors.read(i, 0, &Segment::output); }, sum);
+        deviation([&](auto& batch) { task_.tensors.read(batch, 0, 0, &Segment::output); }, sum);
     if (block_.any(own > 1)) return;
     if (beyond) return blame_nccl();
     if (channel_.leads()) block_.store(&channel_.status().nccl_doubts, channel_.headers() << 1 | 1);
@@ -92,8 +92,8 @@ class NcclGuard {
   /// A call that others never made can end by itself, as on a broadcast's root. NCCL then pairs up
   /// the later calls wrongly, and the watchdog may not have stopped it yet.
   DP_DETAIL_HOST_DEVICE bool nccl_has_failed() const {
-    return block_.any(channel_.leads() && (block_.load(&context_.control->nccl_failed) |
-                                           block_.load(&context_.status->nccl_unmatched)) != 0);
+    return block_.any(channel_.leads() && (block_.load(&channel_.control().nccl_failed) |
+                                           block_.read(context_.nccl_unmatched)) != 0);
   }
   DP_DETAIL_HOST_DEVICE void blame_nccl() const {
     if (channel_.leads()) block_.store(&channel_.status().nccl_corrupt, std::uint64_t{1});
@@ -107,14 +107,13 @@ class NcclGuard {
   }
   DP_DETAIL_HOST_DEVICE Vector* projection_of(unsigned rank, unsigned share,
                                               std::uint64_t first) const {
-    return context_.boxes[rank].projections + share * groups_of(projected_vectors, call_.vectors) +
-           first / projected_vectors;
+    return channel_.shared().boxes[rank].projections +
+           share * groups_of(projected_vectors, call_.vectors) + first / projected_vectors;
   }
 
   /// Sets `passed` if every rank is `in_favour`, and leaves their sums in Shared::received.
   DP_DETAIL_HOST_DEVICE bool vote(bool in_favour, std::uint64_t sum, bool& passed) {
-    if (!channel_.swap_headers({in_favour ? 1U : 0U, sum}, channel_.after_nccl(),
-                               [](std::uint64_t) {})) {
+    if (!channel_.swap_headers({in_favour ? 1U : 0U, sum}, channel_.after_nccl(), [] {})) {
       return false;
     }
     passed = true;
@@ -125,22 +124,23 @@ class NcclGuard {
     return true;
   }
 
-  /// Gives each warp whole runs of blocks. It calls `use(i, load(i))` for each vector, and then on
-  /// all its threads `end_block(first vector, projection)`.
-  template <class Load, class Use, class EndBlock>
-  DP_DETAIL_HOST_DEVICE void for_each_block(Load load, Use use, EndBlock end_block) const {
+  /// Gives each warp whole runs of blocks. It calls `fill(batch)` for a block's batches, and then
+  /// on all its threads `end_block(first vector, projection)`.
+  template <class Fill, class EndBlock>
+  DP_DETAIL_HOST_DEVICE void for_each_block(Fill fill, EndBlock end_block) const {
     const unsigned width = block_.warp_threads();
     const std::uint64_t run = groups_of(std::uint64_t{projected_run} * (block_.threads() / width),
                                         task_.end - task_.begin) *
                               projected_run;
     const std::uint64_t begin = task_.begin + block_.thread() / width * run;
+    DP_DETAIL_ROLLED
     for (std::uint64_t first = begin; first < std::min(begin + run, task_.end);
          first += projected_vectors) {
       Projection projection;
       in_batches(first + block_.thread() % width, std::min(first + projected_vectors, task_.end),
-                 width, load, [&](std::uint64_t i, Vector vector) {
-                   use(i, vector);
-                   if (projects()) project(vector, i, task_.dtype, projection);
+                 width, [&](auto& batch) {
+                   fill(batch);
+                   if (projects()) project(batch, task_.dtype, projection);
                  });
       if (projects()) {
         end_block(first,
@@ -153,47 +153,68 @@ class NcclGuard {
   DP_DETAIL_HOST_DEVICE std::uint64_t pack_share(unsigned share) const {
     Vector* to = bucket(has_input_shares(task_.kind) ? share : me_);
     std::uint64_t sum = 0;
-    for_each_block([&](std::uint64_t i) { return task_.tensors.read(i, share); },
-                   [&](std::uint64_t i, Vector vector) {
-                     block_.write(to + i, vector);
-                     if (!is_reduction(task_.kind)) sum += checksum_at(vector, i);
-                   },
-                   [&](std::uint64_t first, Projection projection) {
-                     if (block_.thread() % block_.warp_threads() != 0) return;
-                     block_.store(projection_of(me_, share, first), recast<Vector>(projection));
-                   });
+    for_each_block(
+        [&](auto& batch) {
+          task_.tensors.read(batch, 0, share);
+          batch.write(block_, to);
+          if (!is_reduction(task_.kind)) sum += batch.checksum();
+        },
+        [&](std::uint64_t first, Projection projection) {
+          if (block_.thread() % block_.warp_threads() != 0) return;
+          block_.store(projection_of(me_, share, first), recast<Vector>(projection));
+        });
     return sum;
   }
 
   /// The worst deviation of this thread's warp. It adds the thread's part of a checksum to `sum`.
-  template <class Load>
-  DP_DETAIL_HOST_DEVICE double deviation(Load load, std::uint64_t& sum) const {
+  template <class Fill>
+  DP_DETAIL_HOST_DEVICE double deviation(Fill fill, std::uint64_t& sum) const {
     Deviation found(task_.dtype, task_.reduction, static_cast<int>(channel_.ranks()),
                     projected_vectors * sizeof(Vector) / call_.element_bytes);
+    // A trip to the host takes longer than a block does, so each of the warp's threads fetches the
+    // inputs' projection for one of the next blocks.
+    const unsigned lane = block_.thread() % block_.warp_threads();
+    unsigned holder = 0;
+    Projection held;
     for_each_block(
-        load, [&](std::uint64_t i, Vector vector) { sum += checksum_at(vector, i); },
+        [&](auto& batch) {
+          fill(batch);
+          sum += batch.checksum();
+        },
         [&](std::uint64_t first, Projection result) {
-          in_batches(
-              0, channel_.ranks(), 1,
-              [&](std::uint64_t rank) {
-                return block_.load(
-                    projection_of(static_cast<unsigned>(rank), task_.input_share(me_), first));
-              },
-              [&](std::uint64_t, Vector input) {
-                found.add_input({recast<double>(input.low), recast<double>(input.high)});
-              });
+          if (holder == 0) held = inputs_at(first + std::uint64_t{lane} * projected_vectors);
+          const Projection own = lane == holder ? held : Projection{};
+          found.add_input({block_.warp_sum(own.sum), block_.warp_sum(own.squares)});
           found.end_block(result);
+          holder = (holder + 1) % block_.warp_threads();
         });
     return found.worst();
+  }
+
+  /// The sum of all ranks' projections of the block that starts here.
+  DP_DETAIL_HOST_DEVICE Projection inputs_at(std::uint64_t first) const {
+    Projection inputs;
+    if (first >= task_.end) return inputs;
+    in_batches(0, channel_.ranks(), 1, [&](auto& batch) {
+      batch.each([&](unsigned k) {
+        batch.vectors[k] =
+            block_.load(projection_of(batch.number(k), task_.input_share(me_), first));
+      });
+      batch.each([&](unsigned k) {
+        inputs.sum += recast<double>(batch.vectors[k].low);
+        inputs.squares += recast<double>(batch.vectors[k].high);
+      });
+    });
+    return inputs;
   }
 
   /// Whether this rank's result is right. For a sum it also gives the result's checksum.
   DP_DETAIL_HOST_DEVICE bool check(std::uint64_t& result_sum) {
     if (!has(task_.targets(), me_)) return true;
     if (is_reduction(task_.kind)) {
-      block_.fence();  // The projections must not be read ahead of that vote.
+      block_.acquire();  // The projections must not be read ahead of that vote.
       std::uint64_t sum = 0;
-      deviation_ = deviation([&](std::uint64_t i) { return block_.read(bucket(me_) + i); }, sum);
+      deviation_ = deviation([&](auto& batch) { batch.read(block_, bucket(me_)); }, sum);
       result_sum = channel_.total_of(sum);
       return !block_.any(deviation_ > 1);
     }
@@ -202,10 +223,10 @@ class NcclGuard {
       const unsigned from = block_.lowest(rest);
       const std::uint64_t expected = channel_.shared().received[from].high;
       std::uint64_t sum = 0;
-      in_batches(
-          task_.begin + block_.thread(), task_.end, block_.threads(),
-          [&](std::uint64_t i) { return block_.read(bucket(from) + i); },
-          [&](std::uint64_t i, Vector vector) { sum += checksum_at(vector, i); });
+      in_batches(task_.begin + block_.thread(), task_.end, block_.threads(), [&](auto& batch) {
+        batch.read(block_, bucket(from));
+        sum += batch.checksum();
+      });
       intact = channel_.total_of(sum) == expected && intact;
     }
     if (!intact) blame_nccl();
@@ -216,10 +237,10 @@ class NcclGuard {
     const bool gathers = has_output_shares(task_.kind);
     for (unsigned share = 0; share < (gathers ? channel_.ranks() : 1); ++share) {
       const Vector* from = bucket(gathers ? share : me_);
-      in_batches(
-          task_.begin + block_.thread(), task_.end, block_.threads(),
-          [&](std::uint64_t i) { return block_.read(from + i); },
-          [&](std::uint64_t i, Vector vector) { task_.tensors.write(i, share, vector); });
+      in_batches(task_.begin + block_.thread(), task_.end, block_.threads(), [&](auto& batch) {
+        batch.read(block_, from);
+        task_.tensors.write(batch, 0, share);
+      });
     }
     if (!channel_.leads()) return;
     // As in the blocking calls, an all-reduce counts as a reduction on one rank and a broadcast.
@@ -229,7 +250,7 @@ class NcclGuard {
     const unsigned foreign_shares =
         from_all ? channel_.ranks() - 1 : (task_.sources() == only(me_) ? 0 : 1);
     channel_.shared().state.totals.nccl_bytes +=
-        foreign_shares * task_.bytes_in(task_.begin, task_.end - task_.begin);
+        foreign_shares * task_.tensors.bytes_in(task_.begin, task_.end - task_.begin);
   }
 
   Channel<Block>& channel_;

@@ -33,13 +33,16 @@ class NetworkSteps {
   }
 
  private:
-  template <class Load, class Use>
+  template <unsigned Size, class Load, class Use>
   DP_DETAIL_HOST_DEVICE void for_each_vector(std::uint64_t count, Load load, Use use) const {
     // Each block starts where a warp's loads are aligned.
     const std::uint64_t length = groups_of(std::uint64_t{32} * call_.blocks, count) * 32;
     const std::uint64_t first = block_.index() * length;
-    in_batches(first + block_.thread(), std::min(first + length, count), block_.threads(), load,
-               use);
+    in_batches<Size>(first + block_.thread(), std::min(first + length, count), block_.threads(),
+                     [&](auto& batch) {
+                       batch.each([&](unsigned k) { batch.vectors[k] = load(batch.number(k)); });
+                       batch.in_turn(use);
+                     });
   }
 
   /// Between the caller's tensors and the ranks' parts of the bucket.
@@ -54,7 +57,7 @@ class NetworkSteps {
       return call_.context.bucket + ((place - part_of(i)) * part + i);
     };
     const auto share_of = [&](std::uint64_t i) { return by_share ? part_of(i) : 0; };
-    for_each_vector(
+    for_each_vector<batch_size>(
         call_.vectors,
         [&](std::uint64_t i) {
           return packs ? tensors.read(i - std::uint64_t{share_of(i)} * part, share_of(i))
@@ -68,10 +71,10 @@ class NetworkSteps {
 
   /// Each segment's input is one machine's result, and the first one's output gets them all.
   DP_DETAIL_HOST_DEVICE void reduce() const {
-    for_each_vector(
+    for_each_vector<1>(
         call_.vectors,
         [&](std::uint64_t i) {
-          VectorReduction reducer(true, call_.dtype, call_.reduction, call_.divisor);
+          VectorReduction<> reducer(call_.dtype, call_.reduction, call_.divisor);
           DP_DETAIL_ROLLED
           for (unsigned machine = 0; machine < call_.segment_count; ++machine)
             reducer.add(Tensors<Block>(block_, segments_ + machine, 1).read(i, 0));
@@ -92,10 +95,12 @@ class NetworkSteps {
     const std::uint64_t length = checked_range(vectors);
     for (unsigned range = block_.index(); range * length < vectors; range += call_.blocks) {
       std::uint64_t sum = 0;
-      in_batches(
-          range * length + block_.thread(), std::min((range + 1) * length, vectors),
-          block_.threads(), [&](std::uint64_t i) { return bytes.read(i, 0); },
-          [&](std::uint64_t i, Vector vector) { sum += checksum_at(vector, i); });
+      const std::uint64_t start = range * length;
+      in_batches(block_.thread(), std::min(length, vectors - start), block_.threads(),
+                 [&](auto& batch) {
+                   bytes.read(batch, start, 0);
+                   sum += batch.checksum();
+                 });
       sum = channel_.total_of(sum);
       if (channel_.leads()) use(range, sum);
     }
@@ -127,13 +132,13 @@ class NetworkSteps {
     NetworkStatus& status = call_.context.status->network;
     block_.store(&status.messages, std::uint64_t{network_.message_count});
     block_.store(&status.waits_for_callers, std::uint64_t{network_.waits_for_callers});
-    block_.fence();  // The host reads the entries once it sees this.
+    block_.release();  // The host reads the entries once it sees this.
     block_.store(&status.started, block_.load(&status.finished) + 1);
   }
 
   DP_DETAIL_HOST_DEVICE bool check_headers() {
     // NCCL's kernels leave no error when they are stopped.
-    bool fine = !channel_.leads() || block_.load(&call_.context.control->nccl_failed) == 0 ||
+    bool fine = !channel_.leads() || block_.load(&channel_.control().nccl_failed) == 0 ||
                 channel_.fail(Cause::stopped, 0);
     if (!channel_.agree(fine)) return false;
     for (unsigned i = 0; i < call_.segment_count; ++i) {
@@ -163,7 +168,7 @@ class NetworkSteps {
   const Arguments& call_;
   const NetworkArguments& network_;
   const Segment* segments_;
-  bool is_first_;  // The launch's first thread.
+  bool is_first_;  // The leading thread of the launch's first block.
 };
 
 }  // namespace dp::detail::protocol

@@ -34,13 +34,11 @@ class PieceRoute {
         shares_pieces_(task.contributors != 0 && task.receivers != 0) {}
 
   /// Call it once the members have met.
-  DP_DETAIL_HOST_DEVICE bool run() {
+  DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED bool run() {
     if (has(task_.receivers & ~receivers_, me_)) task_.copy_locally(block_);
-    const std::uint64_t piece = channel_.context().layout.piece;
     const unsigned parts = shares_pieces_ ? channel_.ranks() : 1;
     for (std::uint64_t first = task_.begin; first < task_.end;) {
-      const auto length =
-          static_cast<unsigned>(std::min(groups_of(parts, task_.end - first), piece));
+      const unsigned length = length_at(first, parts);
       DP_DETAIL_ROLLED
       for (unsigned move = task_.contributors != 0 ? 0 : 1; move < (task_.receivers != 0 ? 2U : 1U);
            ++move) {
@@ -59,6 +57,21 @@ class PieceRoute {
     unsigned length;
     bool to_owners;  ///< From the contributors. Otherwise it is from the owners to the receivers.
   };
+
+  /// The length of the pieces that start at `first`, and take `parts` times as many vectors.
+  DP_DETAIL_HOST_DEVICE unsigned length_at(std::uint64_t first, unsigned parts) const {
+    const unsigned piece = channel_.context().layout.piece;
+    const unsigned most = task_.through_host ? std::min(piece, 4096U) : piece;
+    const auto rest =
+        static_cast<unsigned>(std::min<std::uint64_t>(task_.end - first, most * parts));
+    // Whole lines of the cache keep every piece aligned.
+    const unsigned length = std::min((rest + 8 * parts - 1) / (8 * parts) * 8, most);
+    if (!task_.through_host || first != task_.begin || length < 2048 || channel_.ranks() < 3)
+      return length;
+    // Channels that keep in step all write to the host and then all read, so PCIe's two directions
+    // would take turns. First pieces of different lengths put them out of step.
+    return length / 8 * (channel_.number() + 1) / channel_.context().layout.channels * 8;
+  }
 
   DP_DETAIL_HOST_DEVICE std::uint64_t first_of(const Step& step, unsigned owner) const {
     return std::min(step.first + (shares_pieces_ ? std::uint64_t{owner} * step.length : 0),
@@ -86,9 +99,9 @@ class PieceRoute {
     return !step.to_owners && task_.kind != CollectiveKind::send;
   }
   /// A piece's checksum depends on its sender, so that a receiver can add them all up.
-  DP_DETAIL_HOST_DEVICE std::uint64_t checksum(Vector vector, unsigned from,
-                                               std::uint64_t i) const {
-    return checksum_at(vector, std::uint64_t{from} << 32 | i);
+  template <unsigned Size>
+  DP_DETAIL_HOST_DEVICE std::uint64_t checksum(const Batch<Size>& batch, unsigned from) const {
+    return batch.checksum(from * channel_.context().layout.piece);
   }
 
   DP_DETAIL_HOST_DEVICE bool take(const Step& step) {
@@ -96,7 +109,7 @@ class PieceRoute {
     const RankSet linked = channel_.links();
     write(step, step.to_owners ? to & channel_.others() : to, linked, is_for_all(step));
     channel_.signal(Signal::sent, step.sequence, channel_.others(), [&](unsigned peer) {
-      block_.fence();  // The pieces must be there before their checksums are.
+      block_.release();  // The pieces must be there before their checksums are.
       return Vector{shared_.sums[step.to_owners ? peer : me_], has(linked, peer) ? 1U : 0U};
     });
     if (!settle()) return false;
@@ -109,7 +122,7 @@ class PieceRoute {
           channel_.await_all(again ? Signal::resent : Signal::sent, step.sequence, awaited,
                              channel_.transfer(), [&](unsigned from, Vector data) {
                                shared_.received[from] = data;
-                               block_.fence();  // The piece must not be read ahead of its signal.
+                               block_.acquire();  // The piece must not be read ahead of its signal.
                              });
       if (!announced) return false;
       if (!read(step, again, refused)) return false;
@@ -120,7 +133,7 @@ class PieceRoute {
       });
       previous_ = step;
       unsettled_ = true;
-      if (refused == 0) return true;
+      if (!DP_DETAIL_RARELY(refused != 0)) return true;
       // Two ranks that each waited for the other's piece before sending their own would deadlock.
       if (!settle()) return false;
     }
@@ -130,8 +143,6 @@ class PieceRoute {
   DP_DETAIL_HOST_DEVICE bool settle() {
     if (!unsettled_) return true;
     unsettled_ = false;
-    if (channel_.leads()) shared_.asking = 0;
-    block_.sync();
     const bool voted = channel_.await_all(Signal::vote, previous_.sequence, channel_.others(),
                                           channel_.transfer(), [&](unsigned from, Vector vote) {
                                             if (vote.low == 0)
@@ -140,10 +151,10 @@ class PieceRoute {
                                           });
     if (!voted) return false;
     const RankSet asking = shared_.asking;
-    if (asking == 0) return true;
+    if (!DP_DETAIL_RARELY(asking != 0)) return true;
     write(previous_, asking, 0, false);
     channel_.signal(Signal::resent, previous_.sequence, asking, [&](unsigned peer) {
-      block_.fence();  // As for the first attempt.
+      block_.release();  // As for the first attempt.
       return Vector{shared_.sums[previous_.to_owners ? peer : me_], 0};
     });
     return true;
@@ -156,37 +167,34 @@ class PieceRoute {
     for (unsigned rank = block_.thread(); rank < channel_.ranks(); rank += block_.threads()) {
       shared_.sums[rank] = 0;
     }
+    if (channel_.leads()) shared_.asking = 0;
     block_.sync();
     const unsigned ranks = channel_.ranks();
     DP_DETAIL_ROLLED
     for (unsigned k = 0; k < (step.to_owners ? ranks : 1) && to != 0; ++k) {
       // Each rank starts with another peer, so that they do not all write to one at once.
-      const unsigned owner = (me_ + k) % ranks;
+      const unsigned owner = me_ + k < ranks ? me_ + k : me_ + k - ranks;
       const RankSet takers = step.to_owners ? to & only(owner) : to;
       if (takers == 0) continue;
       const RankSet peers = takers & channel_.others();
-      const RankSet one_by_one = once_to_host ? peers & linked : peers;
+      // The outbox's area for this rank itself is the one for all.
+      const RankSet areas =
+          once_to_host && (peers & ~linked) != 0 ? (peers & linked) | only(me_) : peers;
       const std::uint64_t first = first_of(step, owner);
       const bool reduced = !step.to_owners && task_.contributors != 0;
       std::uint64_t sum = 0;
-      in_batches(
-          block_.thread(), length_of(step, owner), block_.threads(),
-          [&](std::uint64_t i) {
-            return reduced ? block_.read(result() + i)
-                           : task_.tensors.read(first + i, task_.input_share(owner));
-          },
-          [&](std::uint64_t i, Vector vector) {
-            sum += checksum(vector, me_, i);
-            for (RankSet rest = one_by_one; rest != 0; rest &= rest - 1) {
-              const unsigned peer = block_.lowest(rest);
-              Vector* area =
-                  has(linked, peer) ? channel_.inbox(me_, peer) : channel_.outbox(me_, peer);
-              block_.store(area + slot(step) + i, vector);
-            }
-            if (peers != one_by_one)
-              block_.store(channel_.outbox(me_, me_) + slot(step) + i, vector);
-            if (has(takers, me_)) task_.tensors.write(first + i, task_.output_share(me_), vector);
-          });
+      in_batches(block_.thread(), length_of(step, owner), block_.threads(), [&](auto& batch) {
+        reduced ? batch.read(block_, result())
+                : task_.tensors.read(batch, first, task_.input_share(owner));
+        DP_DETAIL_ROLLED
+        for (RankSet rest = areas; rest != 0; rest &= rest - 1) {
+          const unsigned peer = block_.lowest(rest);
+          Vector* area = has(linked, peer) ? channel_.inbox(me_, peer) : channel_.outbox(me_, peer);
+          batch.store(block_, area + slot(step));
+        }
+        if (has(takers, me_)) task_.tensors.write(batch, first, task_.output_share(me_));
+        sum += checksum(batch, me_);
+      });
       block_.add(shared_.sums[owner], sum);
     }
     block_.sync();
@@ -207,6 +215,7 @@ class PieceRoute {
     const RankSet senders = senders_in(step) & channel_.others();
     RankSet over_links = 0;
     std::uint64_t expected = 0;
+    DP_DETAIL_ROLLED
     for (RankSet rest = senders; rest != 0; rest &= rest - 1) {
       const unsigned from = block_.lowest(rest);
       expected += shared_.received[from].low;
@@ -217,13 +226,8 @@ class PieceRoute {
     if (refused == 0) {
       const std::uint64_t sum =
           step.to_owners ? reduce(step, resent) : copy_out(step, senders, resent);
-      if (channel_.total_of(sum) == expected) {
-        for (RankSet rest = channel_.leads() ? senders : 0; rest != 0; rest &= rest - 1) {
-          const unsigned from = block_.lowest(rest);
-          const unsigned owner = step.to_owners ? me_ : from;
-          channel_.count(has(over_links, from),
-                         task_.bytes_in(first_of(step, owner), length_of(step, owner)));
-        }
+      if (!DP_DETAIL_RARELY(channel_.total_of(sum) != expected)) {
+        if (block_.thread() < block_.warp_threads()) count(step, senders, over_links);
         return true;
       }
     }
@@ -240,29 +244,48 @@ class PieceRoute {
     return channel_.agree(true);
   }
 
+  /// For one whole warp: adds the pieces' bytes to the totals.
+  DP_DETAIL_HOST_DEVICE void count(const Step& step, RankSet senders, RankSet over_links) const {
+    std::uint64_t link_bytes = 0;
+    std::uint64_t host_bytes = 0;
+    DP_DETAIL_ROLLED
+    for (unsigned from = block_.thread(); from < channel_.ranks(); from += block_.warp_threads()) {
+      if (!has(senders, from)) continue;
+      const unsigned owner = step.to_owners ? me_ : from;
+      const std::uint64_t bytes =
+          task_.tensors.bytes_in(first_of(step, owner), length_of(step, owner));
+      link_bytes += has(over_links, from) ? bytes : 0;
+      host_bytes += has(over_links, from) ? 0 : bytes;
+    }
+    if (over_links != 0) block_.add(shared_.state.totals.link_bytes, link_bytes);
+    if (over_links != senders) block_.add(shared_.state.totals.host_bytes, host_bytes);
+  }
+
   /// Reduces this rank's part into result(), in rank order. This and the next return the thread's
   /// part of the pieces' checksums.
   DP_DETAIL_HOST_DEVICE std::uint64_t reduce(const Step& step, bool resent) const {
     const std::uint64_t first = first_of(step, me_);
     std::uint64_t sum = 0;
-    for (unsigned i = block_.thread(); i < length_of(step, me_); i += block_.threads()) {
-      VectorReduction reducer = task_.reducer();
-      in_batches(
-          0, channel_.ranks(), 1,
-          [&](std::uint64_t rank) {
-            const auto from = static_cast<unsigned>(rank);
-            if (!has(task_.contributors, from)) return Vector{};
-            return from == me_ ? task_.tensors.read(first + i, task_.input_share(me_))
-                               : block_.load(piece_from(step, from, resent) + i);
-          },
-          [&](std::uint64_t rank, Vector vector) {
-            const auto from = static_cast<unsigned>(rank);
-            if (!has(task_.contributors, from)) return;
-            if (from != me_) sum += checksum(vector, from, i);
-            reducer.add(vector);
-          });
-      block_.write(result() + i, reducer.result());
-    }
+    task_.visit_reducer([&](auto empty) {
+      constexpr unsigned size = decltype(empty)::batch;
+      in_batches<size>(block_.thread(), length_of(step, me_), block_.threads(), [&](auto& batch) {
+        std::array<decltype(empty), size> reducers;
+        for (auto& reducer : reducers) reducer = empty;
+        DP_DETAIL_ROLLED
+        for (RankSet rest = task_.contributors; rest != 0; rest &= rest - 1) {
+          const unsigned from = block_.lowest(rest);
+          if (from == me_) {
+            task_.tensors.read(batch, first, task_.input_share(me_));
+          } else {
+            batch.load(block_, piece_from(step, from, resent));
+            sum += checksum(batch, from);
+          }
+          batch.each([&](unsigned k) { reducers[k].add(batch.vectors[k]); });
+        }
+        batch.each([&](unsigned k) { batch.vectors[k] = reducers[k].result(); });
+        batch.write(block_, result());
+      });
+    });
     return sum;
   }
 
@@ -270,17 +293,16 @@ class PieceRoute {
   DP_DETAIL_HOST_DEVICE std::uint64_t copy_out(const Step& step, RankSet senders,
                                                bool resent) const {
     std::uint64_t sum = 0;
+    DP_DETAIL_ROLLED
     for (RankSet rest = senders; rest != 0; rest &= rest - 1) {
       const unsigned from = block_.lowest(rest);
       const Vector* piece = piece_from(step, from, resent);
       const std::uint64_t first = first_of(step, from);
-      in_batches(
-          block_.thread(), length_of(step, from), block_.threads(),
-          [&](std::uint64_t i) { return block_.load(piece + i); },
-          [&](std::uint64_t i, Vector vector) {
-            sum += checksum(vector, from, i);
-            task_.tensors.write(first + i, task_.output_share(from), vector);
-          });
+      in_batches(block_.thread(), length_of(step, from), block_.threads(), [&](auto& batch) {
+        batch.load(block_, piece);
+        task_.tensors.write(batch, first, task_.output_share(from));
+        sum += checksum(batch, from);
+      });
     }
     return sum;
   }
@@ -292,10 +314,11 @@ class PieceRoute {
       const unsigned from = block_.lowest(rest);
       const Vector* piece = piece_from(step, from, resent);
       std::uint64_t sum = 0;
-      for (unsigned i = block_.thread(); i < length_of(step, step.to_owners ? me_ : from);
-           i += block_.threads()) {
-        sum += checksum(block_.load(piece + i), from, i);
-      }
+      const unsigned length = length_of(step, step.to_owners ? me_ : from);
+      in_batches<1>(block_.thread(), length, block_.threads(), [&](auto& batch) {
+        batch.load(block_, piece);
+        sum += checksum(batch, from);
+      });
       if (channel_.total_of(sum) != shared_.received[from].low) found |= only(from);
     }
     return found;
@@ -303,10 +326,10 @@ class PieceRoute {
 
   /// Where owners keep their results, moves this one to the output.
   DP_DETAIL_HOST_DEVICE void commit(const Step& step) const {
-    in_batches(
-        block_.thread(), step.length, block_.threads(),
-        [&](std::uint64_t i) { return block_.read(result() + i); },
-        [&](std::uint64_t i, Vector vector) { task_.tensors.write(step.first + i, 0, vector); });
+    in_batches(block_.thread(), length_of(step, me_), block_.threads(), [&](auto& batch) {
+      batch.read(block_, result());
+      task_.tensors.write(batch, step.first, 0);
+    });
   }
 
   Channel<Block>& channel_;

@@ -34,6 +34,7 @@ struct Task {
   std::uint64_t begin;
   std::uint64_t end;
   std::uint16_t divisor = 0;  ///< Arguments::divisor.
+  bool through_host = false;  ///< Arguments::through_host.
 
   DP_DETAIL_HOST_DEVICE static Task of(Block& block, const Arguments& call,
                                        const Segment* segments) {
@@ -52,7 +53,8 @@ struct Task {
             has_input_shares(kind) ? 0 : (to_root ? root : all),
             begin,
             std::min(begin + call.per_channel, call.vectors),
-            call.divisor};
+            call.divisor,
+            call.through_host != 0};
   }
 
   /// The ranks that have an input, and those that have an output.
@@ -69,21 +71,27 @@ struct Task {
     return has_output_shares(kind) ? rank : 0;
   }
 
-  DP_DETAIL_HOST_DEVICE VectorReduction reducer() const {
-    return {is_reduction(kind), dtype, reduction, divisor};
-  }
-
-  DP_DETAIL_HOST_DEVICE std::uint64_t bytes_in(std::uint64_t first, std::uint64_t count) const {
-    return tensors.bytes_before(first + count) - tensors.bytes_before(first);
+  /// Calls `visit` with what combines the contributors' vectors. Gradients' sums have their own.
+  template <class Visit>
+  DP_DETAIL_HOST_DEVICE void visit_reducer(Visit visit) const {
+    if (!is_reduction(kind)) return visit(VectorCopy{});
+    const bool sums = reduction == Reduction::sum || reduction == Reduction::mean;
+    if (sums && dtype == DType::float32)
+      return visit(VectorReduction<float>(dtype, reduction, divisor));
+    if (sums && dtype == DType::bfloat16)
+      return visit(VectorReduction<BFloat16>(dtype, reduction, divisor));
+    if (sums && dtype == DType::float16)
+      return visit(VectorReduction<Float16>(dtype, reduction, divisor));
+    visit(VectorReduction<>(dtype, reduction, divisor));
   }
 
   /// Copies the input to the output on this rank.
   DP_DETAIL_HOST_DEVICE void copy_locally(Block& block) const {
     if (tensors.in_place()) return;
-    in_batches(
-        begin + block.thread(), end, block.threads(),
-        [&](std::uint64_t i) { return tensors.read(i, 0); },
-        [&](std::uint64_t i, Vector vector) { tensors.write(i, 0, vector); });
+    in_batches(begin + block.thread(), end, block.threads(), [&](auto& batch) {
+      tensors.read(batch, 0, 0);
+      tensors.write(batch, 0, 0);
+    });
   }
 };
 

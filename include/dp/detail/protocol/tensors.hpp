@@ -1,40 +1,11 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 
+#include "dp/detail/protocol/batch.hpp"
 #include "dp/detail/protocol/launch.hpp"
-#include "dp/detail/values/checksum.hpp"
 
 namespace dp::detail::protocol {
-
-/// What the vector with this number adds to a checksum.
-DP_DETAIL_HOST_DEVICE inline std::uint64_t checksum_at(Vector vector, std::uint64_t number) {
-  const auto words = recast<std::array<std::uint32_t, 4>>(vector);
-  std::uint64_t sum = 0;
-  for (unsigned i = 0; i < 4; ++i) sum += std::uint64_t{words[i]} * column_weight(4 * number + i);
-  return sum * row_weight(4 * number);
-}
-
-/// Calls `use(i, load(i))` for i from `first` up to `end`, in steps of `stride`. It loads several
-/// ahead, since a GPU's thread otherwise waits out each load's latency alone.
-template <class Load, class Use>
-DP_DETAIL_HOST_DEVICE void in_batches(std::uint64_t first, std::uint64_t end, unsigned stride,
-                                      Load load, Use use) {
-  constexpr unsigned batch = 4;
-  for (; first < end; first += std::uint64_t{batch} * stride) {
-    std::array<decltype(load(first)), batch> loaded{};
-    for (unsigned k = 0, step = 0; k < batch; ++k, step += stride) {
-      if (first + step < end) loaded[k] = load(first + step);
-    }
-    // The rotation keeps the batch in registers, with only one copy of `use`.
-    DP_DETAIL_ROLLED
-    for (unsigned k = 0, step = 0; k < batch && first + step < end; ++k, step += stride) {
-      use(first + step, loaded[0]);
-      for (unsigned next = 1; next < batch; ++next) loaded[next - 1] = loaded[next];
-    }
-  }
-}
 
 /// The caller's tensors as one sequence of vectors. They may have any alignment, and the padding
 /// after a segment reads as zeros.
@@ -48,11 +19,11 @@ class Tensors {
   DP_DETAIL_HOST_DEVICE Vector read(std::uint64_t number, unsigned share,
                                     std::uint64_t Segment::*side = &Segment::input) const {
     const Place place = find(number, share, side);
-    if (place.whole()) return block_.read(place.template at<Vector>(0));
+    if (!DP_DETAIL_RARELY(!place.holds(1))) return block_.read(place.template at<Vector>(0));
     Vector vector{};
     const unsigned unit = place.unit();
     DP_DETAIL_ROLLED
-    for (unsigned at = 0; at < place.bytes; at += unit) {
+    for (unsigned at = 0; at < place.bytes(); at += unit) {
       const std::uint64_t bits = unit == 4 ? block_.read(place.template at<std::uint32_t>(at))
                                            : block_.read(place.template at<std::uint8_t>(at));
       vector.low |= at < 8 ? bits << 8 * at : 0;
@@ -63,10 +34,11 @@ class Tensors {
 
   DP_DETAIL_HOST_DEVICE void write(std::uint64_t number, unsigned share, Vector vector) const {
     const Place place = find(number, share, &Segment::output);
-    if (place.whole()) return block_.write(place.template at<Vector>(0), vector);
+    if (!DP_DETAIL_RARELY(!place.holds(1)))
+      return block_.write(place.template at<Vector>(0), vector);
     const unsigned unit = place.unit();
     DP_DETAIL_ROLLED
-    for (unsigned at = 0; at < place.bytes; at += unit) {
+    for (unsigned at = 0; at < place.bytes(); at += unit) {
       const std::uint64_t bits = (at < 8 ? vector.low : vector.high) >> 8 * (at % 8);
       if (unit == 4) {
         block_.write(place.template at<std::uint32_t>(at), static_cast<std::uint32_t>(bits));
@@ -76,11 +48,32 @@ class Tensors {
     }
   }
 
-  /// The bytes without padding in the vectors before this one.
-  DP_DETAIL_HOST_DEVICE std::uint64_t bytes_before(std::uint64_t number) const {
+  /// The same for a batch, whose numbers count from `start`.
+  template <unsigned Size>
+  DP_DETAIL_HOST_DEVICE void read(Batch<Size>& batch, std::uint64_t start, unsigned share,
+                                  std::uint64_t Segment::*side = &Segment::input) const {
+    if (const Vector* plain = plain_array(batch, start, share, side))
+      return batch.each(
+          [&](unsigned k) { batch.vectors[k] = block_.read_once(batch.at(plain, k)); });
+    batch.in_turn([&](unsigned i, Vector& vector) { vector = read(start + i, share, side); });
+  }
+  template <unsigned Size>
+  DP_DETAIL_HOST_DEVICE void write(Batch<Size>& batch, std::uint64_t start, unsigned share) const {
+    if (Vector* plain = plain_array(batch, start, share, &Segment::output))
+      return batch.each(
+          [&](unsigned k) { block_.write_once(batch.at(plain, k), batch.vectors[k]); });
+    batch.in_turn([&](unsigned i, Vector vector) { write(start + i, share, vector); });
+  }
+
+  /// The bytes without padding in `count` vectors.
+  DP_DETAIL_HOST_DEVICE std::uint64_t bytes_in(std::uint64_t first, std::uint64_t count) const {
     std::uint64_t bytes = 0;
-    for (unsigned i = 0; i < count_ && first_of(i) < number; ++i) {
-      bytes += std::min(segments_[i].bytes, (number - first_of(i)) * sizeof(Vector));
+    DP_DETAIL_ROLLED
+    for (unsigned i = segment_of(first); count != 0 && i < count_ && first_of(i) < first + count;
+         ++i) {
+      const std::uint64_t skipped = first > first_of(i) ? first - first_of(i) : 0;
+      bytes += std::min(segments_[i].bytes, (first + count - first_of(i)) * sizeof(Vector)) -
+               skipped * sizeof(Vector);
     }
     return bytes;
   }
@@ -95,12 +88,16 @@ class Tensors {
  private:
   struct Place {
     std::uint64_t address;
-    unsigned bytes;
+    std::uint64_t rest;  ///< The bytes from there to the segment's end.
 
-    DP_DETAIL_HOST_DEVICE bool whole() const {
-      return bytes == sizeof(Vector) && address % sizeof(Vector) == 0;
+    /// Whether that many whole and aligned vectors start here.
+    DP_DETAIL_HOST_DEVICE bool holds(std::uint64_t vectors) const {
+      return rest >= vectors * sizeof(Vector) && address % sizeof(Vector) == 0;
     }
-    DP_DETAIL_HOST_DEVICE unsigned unit() const { return (address | bytes) % 4 == 0 ? 4 : 1; }
+    DP_DETAIL_HOST_DEVICE unsigned bytes() const {
+      return static_cast<unsigned>(std::min<std::uint64_t>(rest, sizeof(Vector)));
+    }
+    DP_DETAIL_HOST_DEVICE unsigned unit() const { return (address | bytes()) % 4 == 0 ? 4 : 1; }
     template <class T>
     DP_DETAIL_HOST_DEVICE T* at(unsigned offset) const {
       return reinterpret_cast<T*>(address + offset);  // NOLINT(performance-no-int-to-ptr)
@@ -112,9 +109,9 @@ class Tensors {
     return index == 0 ? 0 : segments_[index].position;
   }
 
-  DP_DETAIL_HOST_DEVICE Place find(std::uint64_t number, unsigned share,
-                                   std::uint64_t Segment::*side) const {
+  DP_DETAIL_HOST_DEVICE unsigned segment_of(std::uint64_t number) const {
     unsigned low = 0;
+    DP_DETAIL_ROLLED
     for (unsigned high = count_; high - low > 1;) {
       const unsigned middle = (low + high) / 2;
       if (segments_[middle].position <= number) {
@@ -123,10 +120,25 @@ class Tensors {
         high = middle;
       }
     }
-    const Segment& segment = segments_[low];
-    const std::uint64_t offset = (number - first_of(low)) * sizeof(Vector);
-    return {segment.*side + share * segment.stride_or_call + offset,
-            static_cast<unsigned>(std::min<std::uint64_t>(segment.bytes - offset, sizeof(Vector)))};
+    return low;
+  }
+
+  DP_DETAIL_HOST_DEVICE Place find(std::uint64_t number, unsigned share,
+                                   std::uint64_t Segment::*side) const {
+    const unsigned index = segment_of(number);
+    const Segment& segment = segments_[index];
+    const std::uint64_t offset = (number - first_of(index)) * sizeof(Vector);
+    return {segment.*side + share * segment.stride_or_call + offset, segment.bytes - offset};
+  }
+
+  /// Where the batch's numbers count from, if it is aligned and within one segment; otherwise null.
+  template <unsigned Size>
+  DP_DETAIL_HOST_DEVICE Vector* plain_array(const Batch<Size>& batch, std::uint64_t start,
+                                            unsigned share, std::uint64_t Segment::*side) const {
+    const Place place = find(start + batch.first, share, side);
+    const unsigned span = std::min(batch.number(Size - 1) + 1, batch.end) - batch.first;
+    if (DP_DETAIL_RARELY(!place.holds(span))) return nullptr;
+    return place.template at<Vector>(0) - batch.first;
   }
 
   Block& block_;

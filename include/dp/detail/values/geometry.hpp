@@ -24,6 +24,15 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t to) {
 /// Dimensions from outermost to innermost. Empty stands for row-major, and costs no allocation.
 using Order = std::vector<std::size_t>;
 
+/// Whether its elements lie in row-major order, without gaps.
+inline bool is_row_major(const TensorView& view) {
+  std::int64_t step = 1;
+  for (std::size_t d = view.shape().size(); d-- > 0; step *= view.shape()[d]) {
+    if (view.shape()[d] != 1 && view.strides()[d] != step) return false;
+  }
+  return true;
+}
+
 /// The order in which the view's elements lie in memory; row-major if it repeats elements.
 inline Order memory_order(const TensorView& view) {
   const Strides& strides = view.strides();
@@ -46,6 +55,9 @@ inline Order memory_order(const TensorView& view) {
 
 /// The bytes of a view that has elements, visited in `order`.
 inline Region region_of(const TensorView& view, const Order& order) {
+  Region region;
+  region.address = reinterpret_cast<std::uintptr_t>(view.data());
+  if (order.empty() && is_row_major(view)) return region;
   const auto element = static_cast<std::int64_t>(size_of(view.dtype()));
   StridedLayout finished;
   Axis open{static_cast<std::uint64_t>(element), 1};
@@ -61,8 +73,6 @@ inline Region region_of(const TensorView& view, const Order& order) {
       open = {size, stride};
     }
   }
-  Region region;
-  region.address = reinterpret_cast<std::uintptr_t>(view.data());
   if (!finished.empty()) {
     finished.push_back(open);
     region.layout = std::make_shared<const StridedLayout>(std::move(finished));

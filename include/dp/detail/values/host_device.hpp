@@ -9,12 +9,21 @@
 #define DP_DETAIL_HOST_DEVICE
 #endif
 
-/// Keeps nvcc from unrolling the loop that follows, whose body is large.
+/// These keep nvcc from unrolling the loop that follows, make it unroll it, and make it inline a
+/// long function, whose call would move a kernel's objects from registers to local memory.
 #ifdef __CUDA_ARCH__
 #define DP_DETAIL_ROLLED _Pragma("unroll 1")
+#define DP_DETAIL_UNROLLED _Pragma("unroll")
+#define DP_DETAIL_INLINED __forceinline__
 #else
 #define DP_DETAIL_ROLLED
+#define DP_DETAIL_UNROLLED
+#define DP_DETAIL_INLINED
 #endif
+
+/// Moves the code behind a condition out of the usual path, which a short kernel spends much of its
+/// time fetching.
+#define DP_DETAIL_RARELY(condition) (__builtin_expect(static_cast<long>(condition), 0) != 0)
 
 namespace dp::detail {
 

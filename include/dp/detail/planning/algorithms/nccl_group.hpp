@@ -185,9 +185,12 @@ class NcclGroup {
         call.to->sum = builder_.sum_at({&first, 0}, chunk);
       }
     }
-    // As if by a ring: in from every other rank and, for an all-reduce, out again.
-    graph_.plan().traffic[Transport::nccl] +=
-        transfer.sources.front().payload(chunk) * (ranks_ - 1) * (to_all ? 2 : 1);
+    // In from every other rank and, for an all-reduce, out again. There each rank owns a part.
+    const std::uint64_t payload = transfer.sources.front().payload(chunk);
+    if (!to_all)
+      return builder_.carried_by_call(std::max(transfer.targets.front().rank, 0), payload);
+    for (int rank = 0; rank < ranks_; ++rank)
+      builder_.carried_by_call(rank, (2 * payload + rank) / ranks_);
   }
 
   void set_shares(const Chunk& chunk, OperandsByRank& calls) {
@@ -195,7 +198,7 @@ class NcclGroup {
       Operands& call = calls[rank].value();
       const FlatLayout& share = shares_->share(rank);
       call.nccl = typed_call(collective_.kind, 0, chunk);
-      graph_.plan().traffic[Transport::nccl] += share.payload(chunk) * (ranks_ - 1);
+      builder_.carried_by_call(rank, share.payload(chunk));
       if (shares_->gathers()) {
         const Place& place = call.to.emplace(whole(rank, chunk)).place;
         if (!place.in_scratch) builder_.omit_local(place.address + rank * chunk.bytes);
@@ -223,7 +226,7 @@ class NcclGroup {
       bytes += call->nccl.elements * size_of(call->nccl.dtype) * (shares_ != nullptr ? ranks_ : 1);
     }
     if (own.empty()) return;
-    const int step = graph_.add({PlanStream::Kind::nccl, rank}, bytes, std::move(action));
+    const int step = graph_.add(builder_.stream_of_calls(rank), bytes, std::move(action));
     for (Operands* call : own) {
       if (call->from) graph_.reads(step, *call->from);
       if (call->to) graph_.writes(step, *call->to);
@@ -234,7 +237,7 @@ class NcclGroup {
     for (int rank = 0; rank < ranks_; ++rank) {
       calls[rank].value().nccl = {CollectiveKind::all_gather, 0, chunk.bytes};
       calls[rank].value().to = graph_.acquire(rank, ranks_ * chunk.bytes);
-      graph_.plan().traffic[Transport::nccl] += source(chunk, rank)->payload(chunk) * (ranks_ - 1);
+      builder_.carried_by_call(rank, source(chunk, rank)->payload(chunk));
     }
   }
 

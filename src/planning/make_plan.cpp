@@ -1,0 +1,42 @@
+#include "dp/detail/planning/make_plan.hpp"
+
+#include <algorithm>
+
+#include "dp/detail/planning/algorithms/copy.hpp"
+#include "dp/detail/planning/algorithms/nccl.hpp"
+#include "dp/detail/planning/algorithms/reduce.hpp"
+
+namespace dp::detail {
+
+Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& router,
+               PlanSettings settings) {
+  // As Options::bucket_bytes promises. A rank with many senders can outgrow an algorithm's
+  // estimate.
+  const std::uint64_t most =
+      8 * std::max(settings.limits.bucket, 4 * chunk_alignment) - settings.limits.reserved;
+  if (algorithm == Algorithm::kernels) settings.checking = Checking::off;
+  for (;; settings.limits.bucket /= 2) {
+    PlanBuilder builder(collective, settings);
+    switch (algorithm) {
+      case Algorithm::nccl:
+      case Algorithm::nccl_gather:
+        NcclAlgorithm(builder, algorithm == Algorithm::nccl_gather).plan();
+        break;
+      case Algorithm::kernels:
+        builder.use_kernels(router);
+        NcclAlgorithm(builder, false).plan();
+        break;
+      case Algorithm::copy:
+        CopyAlgorithm(builder, router).plan();
+        break;
+      case Algorithm::reduce:
+        ReduceAlgorithm(builder, router).plan();
+        break;
+    }
+    Plan plan = std::move(builder).finish();
+    const std::uint64_t scratch = *std::max_element(plan.scratch.begin(), plan.scratch.end());
+    if (scratch <= most || settings.limits.bucket < chunk_alignment) return plan;
+  }
+}
+
+}  // namespace dp::detail
