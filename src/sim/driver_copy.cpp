@@ -78,6 +78,7 @@ Status SimDriver::copy(Queue queue, Device to_device, void* to, Device from_devi
       !to_device.is_host() && !from_device.is_host() && to_device != from_device;
   const char* call = between_gpus ? "cudaMemcpyPeerAsync" : "cudaMemcpyAsync";
   Lock lock(world_.mutex);
+  world_.scheduler.spend(world_.description.speeds.host_launch);
   SimStream* stream = nullptr;
   Status status = admit(call, queue, Foreign::allowed, stream);
   for (const Device end : {from_device, to_device}) {
@@ -100,6 +101,8 @@ Status SimDriver::copy(Queue queue, Device to_device, void* to, Device from_devi
   const int b = to_device.ordinal();
   const bool covered = work.source.kind() == Memory::device && work.target.kind() == Memory::device;
   const bool pageable_source = work.source.kind() == Memory::pageable;
+  const Block* const on_host = (from_device.is_host() ? work.source : work.target).block;
+  if (from_device.is_host() || to_device.is_host()) work.hop.socket = on_host ? on_host->socket : 0;
   auto job = std::make_shared<Job>();
   world_.handles.join_legacy(*stream);
   if (between_gpus && covered && world_.peers.open(a, b)) {

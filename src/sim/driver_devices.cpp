@@ -51,6 +51,7 @@ Status SimDriver::usable(const char* call, Device device) {
 }
 
 Status SimDriver::admit(const char* call, Device gpu, int failure) {
+  world_.scheduler.spend(world_.description.speeds.host_call);
   if (world_.chosen_to_fail(call)) return Status::cuda(failure, call);
   if (gpu.is_host()) return world_.refuse(call, cuda_code::invalid_device, "the host is no GPU");
   return usable(call, gpu);

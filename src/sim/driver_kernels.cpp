@@ -140,6 +140,7 @@ void run_reduce(World& world, int gpu, const ReduceLaunch& launch) {
 
 Status SimDriver::launch_kernel(const char* call, Queue queue, std::uint64_t traffic,
                                 std::function<void(int)> body) {
+  world_.scheduler.spend(world_.description.speeds.host_launch);
   SimStream* stream = nullptr;
   check_not_freeing(call, queue.device);
   const Status status = admit(call, queue, Foreign::refused, stream);
@@ -211,6 +212,7 @@ Status SimDriver::load_protocol(Device device, unsigned& /*blocks*/) {
 Status SimDriver::launch(Queue queue, const protocol::Launch& launch) {
   const char* call = KernelRunner::call;
   const Lock lock(world_.mutex);
+  world_.scheduler.spend(world_.description.speeds.host_launch);
   check_not_freeing(call, queue.device);
   SimStream* stream = world_.has(queue.device)
                           ? world_.handles.find_stream(queue.device.ordinal(), queue.stream)

@@ -26,6 +26,7 @@ struct Block {
   bool free_pending = false;  ///< Its free is waiting behind queued work.
   std::uint64_t serial = 0;   ///< Distinguishes it from earlier allocations at this address.
   std::shared_ptr<ProcessFile> file = nullptr;  ///< Its storage, while it is exported.
+  int socket = 0;  ///< Where host memory lies. The process runs on the first socket.
 
   /// Whether the allocation covers these bytes. The address must be within its storage.
   bool holds(const void* address, std::uint64_t length) const {

@@ -34,11 +34,13 @@ void check_description(const Description& description) {
     }
   }
   const Speeds& s = description.speeds;
-  for (const double rate : {s.pcie, s.host_bridge, s.socket, s.nvlink, s.memory, s.pageable}) {
+  for (const double rate : {s.pcie, s.host_bridge, s.socket, s.nvlink, s.memory, s.pageable,
+                            s.host_memory, s.remote_memory}) {
     require(std::isfinite(rate) && rate >= 1, "speeds", "has a rate below 1 byte per second");
   }
-  require(std::min({s.pcie_latency, s.nvlink_latency, s.launch_latency}) >= Duration{}, "speeds",
-          "has a negative latency");
+  require(std::min({s.pcie_latency, s.nvlink_latency, s.launch_latency, s.host_call, s.host_launch,
+                    s.nccl_group}) >= Duration{},
+          "speeds", "has a negative latency");
   const int code = description.quirks.incapable_code;
   require(code == 101 || code == 217, "quirks.incapable_code", "must be 101 or 217");
 }
@@ -75,10 +77,12 @@ Model::Model(const Description& description)
   add_switches(LinkKind::pix);
   add_switches(LinkKind::pxb);
 
-  sockets_.resize(gpus);
+  socket_of_.resize(gpus);
   for (const std::vector<int>& group : pcie_groups(links_, LinkKind::node, true)) {
-    const std::size_t socket = add_duplex(speeds_.socket);
-    for (const int gpu : group) sockets_[gpu] = socket;
+    for (const int gpu : group) socket_of_[gpu] = sockets();
+    sockets_.push_back(
+        {add_duplex(speeds_.socket), add_duplex(speeds_.remote_memory), capacities_.size()});
+    capacities_.push_back(speeds_.host_memory);
   }
 
   memory_ = capacities_.size();
@@ -119,6 +123,18 @@ void Model::climb(Path& path, int gpu, int other, bool up) const {
   }
 }
 
+void Model::cross_sockets(Path& path, int from, int to) const {
+  if (from == to) return;
+  path.resources.push_back(sockets_[from].link);
+  path.resources.push_back(sockets_[to].link + 1);
+}
+
+void Model::reach_host(Path& path, int gpu, int socket, bool up) const {
+  climb(path, gpu, -1, up);
+  cross_sockets(path, up ? socket_of_[gpu] : socket, up ? socket : socket_of_[gpu]);
+  path.resources.push_back(sockets_[socket].memory);
+}
+
 Model::Path Model::path(const Hop& hop) const {
   for (const Device end : {hop.from, hop.to}) {
     if (!end.is_host() && static_cast<std::size_t>(end.ordinal()) >= links_.size()) {
@@ -128,16 +144,20 @@ Model::Path Model::path(const Hop& hop) const {
   }
   const int from = hop.from.ordinal();
   const int to = hop.to.ordinal();
+  const int socket = hop.socket.value_or(socket_of_[from >= 0 ? from : std::max(to, 0)]);
+  if (socket < 0 || socket >= sockets()) {
+    throw InvalidArgument("dp::sim::Model", "hop", "names a socket that the machine does not have");
+  }
   Path way{{}, std::numeric_limits<double>::max(), speeds_.pcie_latency};
   if (from == to) {
     way.latency = speeds_.launch_latency;
     if (from < 0) way.limit = speeds_.pageable;
     if (from >= 0) way.resources = {memory_ + from};
   } else if (from < 0 || to < 0) {
-    climb(way, std::max(from, to), -1, to < 0);
+    reach_host(way, std::max(from, to), socket, to < 0);
   } else if (const Link& link = links_[from][to]; hop.through_host || !link.capable) {
-    climb(way, from, -1, true);
-    climb(way, to, -1, false);
+    reach_host(way, from, socket, true);
+    reach_host(way, to, socket, false);
     way.latency *= 2;
   } else if (is_nvlink(link.kind)) {
     way.resources = {nvlinks_ + from * links_.size() + to};
@@ -151,8 +171,9 @@ Model::Path Model::path(const Hop& hop) const {
     climb(way, to, from, false);
     if (link.kind >= LinkKind::phb) way.limit = speeds_.host_bridge;
     if (link.kind == LinkKind::sys) {
-      way.resources.push_back(sockets_[from]);
-      way.resources.push_back(sockets_[to] + 1);
+      way.resources.push_back(sockets_[socket_of_[from]].peer_link);
+      way.resources.push_back(sockets_[socket_of_[to]].peer_link + 1);
+      cross_sockets(way, socket_of_[from], socket_of_[to]);
     }
   }
   for (const std::size_t used : way.resources) way.limit = std::min(way.limit, capacities_[used]);
@@ -168,11 +189,16 @@ std::vector<double> Model::share(gsl::span<const Path* const> paths) const {
   // Each round settles the transfers with the tightest bound, which frees the rest to take more.
   std::vector<double> settled(paths.size());
   std::vector<double> bounds(paths.size());
+  std::vector<double> limits(paths.size());
+  for (std::size_t i = 0; i < paths.size(); ++i) {
+    limits[i] = paths[i]->limit / static_cast<double>(std::count(
+                                      paths.data(), paths.data() + paths.size(), paths[i]));
+  }
   for (std::size_t open = paths.size(); open > 0;) {
     double level = std::numeric_limits<double>::max();
     for (std::size_t i = 0; i < paths.size(); ++i) {
       if (settled[i] > 0) continue;
-      bounds[i] = paths[i]->limit;
+      bounds[i] = limits[i];
       for (const std::size_t used : paths[i]->resources) {
         bounds[i] = std::min(bounds[i], left[used] / users[used]);
       }

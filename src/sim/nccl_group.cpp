@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "reduce.hpp"
 
@@ -31,11 +32,12 @@ void add_broadcast(Exchange& exchange, const Calls& by_rank, int root, std::uint
   const void* upstream = by_rank[root]->from;
   exchange.inputs.push_back({root, upstream});
   const auto ranks = static_cast<int>(by_rank.size());
+  int sender = root;
   for (int step = 0; step < ranks; ++step) {
-    const int rank = (root + step) % ranks;
+    const int rank = step == 0 ? root : exchange.edges[sender].to;
     void* to = static_cast<std::byte*>(by_rank[rank]->to) + offset;
     if (step == 0 && to == upstream) continue;
-    if (step > 0) exchange.carry((rank + ranks - 1) % ranks, exchange.bytes());
+    if (step > 0) exchange.carry(std::exchange(sender, rank), exchange.bytes());
     exchange.outputs.push_back({rank, to, upstream});
     if (step > 0) upstream = to;
   }
@@ -66,8 +68,10 @@ std::vector<std::byte> in_transit(const Exchange& exchange, const std::byte* ope
 
 }  // namespace
 
-NcclGroup::NcclGroup(std::vector<int> rank_gpus, gsl::span<const NcclOperation> operations)
-    : gpus(std::move(rank_gpus)) {
+NcclGroup::NcclGroup(std::vector<int> rank_gpus, const std::vector<int>& ring,
+                     gsl::span<const NcclOperation> operations)
+    : gpus(std::move(rank_gpus)), next_(ring.size()) {
+  for (std::size_t i = 0; i < ring.size(); ++i) next_[ring[i]] = ring[(i + 1) % ring.size()];
   std::vector<Calls> collectives(gpus.size());
   std::map<std::pair<int, int>, std::pair<Calls, Calls>> transfers;
   for (const NcclOperation& each : operations) {
@@ -113,7 +117,7 @@ void NcclGroup::add_collective(const std::vector<const NcclOperation*>& by_rank)
   const auto ranks = static_cast<int>(gpus.size());
   const std::uint64_t bytes = exchange.bytes();
   for (int rank = 0; rank < ranks; ++rank) {
-    exchange.edges.push_back({rank, (rank + 1) % ranks, 0, {}});
+    exchange.edges.push_back({rank, next_[rank], 0, {}});
     if (is_reduction(call.kind)) exchange.inputs.push_back({rank, by_rank[rank]->from});
     if (overlaps_wrongly(*by_rank[rank], ranks, bytes)) {
       mismatch = "an input and an output overlap, but are not in place";
@@ -128,7 +132,8 @@ void NcclGroup::add_collective(const std::vector<const NcclOperation*>& by_rank)
     if (call.kind == CollectiveKind::reduce_scatter)
       add_reduce(exchange, by_rank, rank, rank * bytes);
     if (call.kind == CollectiveKind::all_reduce) {
-      exchange.carry((rank + ranks - 1) % ranks, 2 * bytes * (ranks - 1) / ranks);
+      const auto sender = std::find(next_.begin(), next_.end(), rank) - next_.begin();
+      exchange.carry(static_cast<int>(sender), 2 * bytes * (ranks - 1) / ranks);
       exchange.outputs.push_back({rank, by_rank[rank]->to, nullptr});
     }
   }

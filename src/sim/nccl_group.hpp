@@ -44,6 +44,11 @@ struct Exchange {
   std::uint64_t input_bytes() const {
     return bytes() * (call.kind == CollectiveKind::reduce_scatter ? inputs.size() : 1);
   }
+  /// The ring's edges that the first byte crosses in a row.
+  int steps() const {
+    const int ranks = static_cast<int>(edges.size());
+    return (call.kind == CollectiveKind::all_reduce ? 2 : 1) * (ranks - 1);
+  }
   /// Sends part of the next output to be added over the ring's edge that leaves `rank`.
   void carry(int rank, std::uint64_t size) {
     edges[rank].bytes += size;
@@ -51,10 +56,11 @@ struct Exchange {
   }
 };
 
-/// The data movement of one NCCL group. Collectives travel round a ring in rank order.
+/// The data movement of one NCCL group. Collectives travel round a ring.
 struct NcclGroup {
-  /// The operations must have valid ranks and peers.
-  NcclGroup(std::vector<int> rank_gpus, gsl::span<const NcclOperation> operations);
+  /// `ring` has each rank once. The operations must have valid ranks and peers.
+  NcclGroup(std::vector<int> rank_gpus, const std::vector<int>& ring,
+            gsl::span<const NcclOperation> operations);
 
   void run(World& world) const;
   /// Spoils one rank's outputs as an aborted kernel does.
@@ -67,6 +73,8 @@ struct NcclGroup {
  private:
   void add_collective(const std::vector<const NcclOperation*>& by_rank);
   void add_transfer(const NcclOperation& send, const NcclOperation& receive);
+
+  std::vector<int> next_;  // By rank: the one after it in the ring.
 };
 
 }  // namespace dp::detail::simulation

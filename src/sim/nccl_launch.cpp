@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "dp/detail/values/ring.hpp"
 #include "sim_communicators.hpp"
 
 namespace dp::detail::simulation {
@@ -39,6 +40,7 @@ Status SimCommunicators::collect_streams(gsl::span<const NcclOperation> operatio
 Status SimCommunicators::launch(gsl::span<const NcclOperation> operations) {
   const char* call = nccl_group_call;
   const Lock lock(world_.mutex);
+  spend_on_group(operations.size());
   if (world_.chosen_to_fail(call)) return Status::nccl(nccl_code::cuda_error, call);
   if (aborted_) return misuse(nccl_code::invalid_argument, call, "used after its abort");
   const auto behind = [](const Rank& rank) { return !rank.joints.empty(); };
@@ -51,7 +53,7 @@ Status SimCommunicators::launch(gsl::span<const NcclOperation> operations) {
   Launch next;
   if (const Status status = collect_streams(operations, next); !status.ok()) return status;
   if (next.streams.empty()) return Status::nccl(0, call);
-  next.group = std::make_shared<NcclGroup>(gpus_, operations);
+  next.group = std::make_shared<NcclGroup>(gpus_, ring_, operations);
   if (!next.group->mismatch.empty()) {
     world_.violate(call, next.group->mismatch);
     next.hangs = true;
@@ -63,6 +65,13 @@ Status SimCommunicators::launch(gsl::span<const NcclOperation> operations) {
   if (const Status status = apply_faults(next, largest); !status.ok()) return status;
   count(*next.group);
   return begin_launch(std::move(next), launch_, pending_polls_);
+}
+
+void SimCommunicators::spend_on_group(std::size_t calls) {
+  const sim::Speeds& speeds = world_.description.speeds;
+  const auto launches = static_cast<int>(std::min(calls, gpus_.size()));
+  world_.scheduler.spend(speeds.nccl_group + static_cast<int>(calls) * speeds.host_call +
+                         launches * speeds.host_launch);
 }
 
 Status SimCommunicators::check_health(GpuSet gpus) {
@@ -128,6 +137,18 @@ bool SimCommunicators::direct(int from_rank, int to_rank) const {
          world_.peers.capable(gpus_[from_rank], gpus_[to_rank]);
 }
 
+std::vector<int> SimCommunicators::choose_ring() const {
+  const auto ranks = static_cast<int>(gpus_.size());
+  Rates rates = no_links(gpus_.size());
+  for (int a = 0; a < ranks; ++a) {
+    for (int b = 0; b < ranks; ++b) {
+      if (direct(a, b))
+        rates[a][b] = nominal_rate(world_.description.topology.links[gpus_[a]][gpus_[b]]);
+    }
+  }
+  return find_ring(rates);
+}
+
 bool SimCommunicators::open_links(const NcclGroup& group) {
   const auto reach = [this](int from, int to) {
     const int code = world_.peers.enable(gpus_[from], gpus_[to], PeerRequester::nccl);
@@ -154,7 +175,7 @@ void SimCommunicators::route(Exchange& exchange, Job& job) {
     const int from = gpus_[edge.from];
     const int to = gpus_[edge.to];
     if (!direct(edge.from, edge.to)) {
-      job.add_flow(world_.path({from, to, true}), edge.bytes);
+      job.add_flow(world_.kernel_path({from, to, true}, edge.bytes), edge.bytes);
       continue;
     }
     on_link[edge.from] = on_link[edge.to] = true;
@@ -210,9 +231,13 @@ JobPtr SimCommunicators::new_job(std::size_t streams) {
 
 void SimCommunicators::load(Job& job, const Launch& launch) {
   if (launch.hangs) ++job.blockers;
-  for (Exchange& exchange : launch.group->exchanges) route(exchange, job);
+  int steps = 0;
+  for (Exchange& exchange : launch.group->exchanges) {
+    route(exchange, job);
+    steps = std::max(steps, exchange.steps());
+  }
   corrupt(*launch.group);
-  job.latency += world_.description.speeds.launch_latency;
+  job.latency += world_.description.speeds.launch_latency + steps * kernel_step;
   job.effect = [&world = world_, group = launch.group] { group->run(world); };
 }
 

@@ -69,6 +69,7 @@ Status SimCommunicators::start(gsl::span<const Device> ranks) {
     gpu_set_ |= only(device);
   }
   ranks_.resize(gpus_.size());
+  ring_ = choose_ring();
   take(world_.statistics.communicators, gpus_.size());
   pending_polls_ = 1 + world_.random.below(3);
   if (std::bitset<64>(gpu_set_).count() < gpus_.size() && !world_.description.nccl.shares_gpus) {

@@ -9,10 +9,11 @@ namespace dp::detail::simulation {
 namespace {
 
 /// A cancelled part spoils what its own call would write, whatever the other ranks have called.
-void abandon_part(World& world, const std::vector<int>& gpus, const NcclOperation& part) {
+void abandon_part(World& world, const std::vector<int>& gpus, const std::vector<int>& ring,
+                  const NcclOperation& part) {
   std::vector<NcclOperation> calls(gpus.size(), part);
   for (std::size_t rank = 0; rank < calls.size(); ++rank) calls[rank].rank = static_cast<int>(rank);
-  NcclGroup(gpus, calls).abandon(world, part.rank);
+  NcclGroup(gpus, ring, calls).abandon(world, part.rank);
 }
 
 }  // namespace
@@ -34,6 +35,7 @@ Status SimCommunicators::open_joint(const NcclCall& call) {
 Status SimCommunicators::launch_rank(const NcclOperation& operation) {
   const char* call = nccl_group_call;
   const Lock lock(world_.mutex);
+  spend_on_group(1);
   if (world_.chosen_to_fail(call)) return fail_launch();
   if (aborted_ || revoked_)
     return misuse(nccl_code::invalid_argument, call, "used after its abort");
@@ -64,7 +66,7 @@ Status SimCommunicators::enqueue_part(Rank& rank) {
   rank.joints.pop_front();
   if (++joint->enqueued == ranks_.size()) {
     Launch& whole = joint->whole;
-    whole.group = std::make_shared<NcclGroup>(gpus_, joint->calls);
+    whole.group = std::make_shared<NcclGroup>(gpus_, ring_, joint->calls);
     if (!whole.group->mismatch.empty()) {
       whole.hangs = true;
       // Calls that differ make no exchange, and only hang. Matching ones have misplaced a buffer.
@@ -74,9 +76,8 @@ Status SimCommunicators::enqueue_part(Rank& rank) {
     if (!open_links(*whole.group)) return state_;
     load(*joint->job, whole);
   }
-  joint->job->on_cancel = [&world = world_, gpus = gpus_, calls = joint->calls](int index) {
-    abandon_part(world, gpus, calls[index]);
-  };
+  joint->job->on_cancel = [&world = world_, gpus = gpus_, ring = ring_, calls = joint->calls](
+                              int index) { abandon_part(world, gpus, ring, calls[index]); };
   push(joint->job, part);
   return Status::nccl(0, poll_call);
 }

@@ -28,7 +28,8 @@ class Sleepers {
   ~Sleepers() = default;
 };
 
-/// Owns the streams and the clock. Only run_one() and pass() run a job that is not instant.
+/// Owns the streams and the clock. Only run_one(), pass() and spend() run a job that is not
+/// instant.
 class Scheduler {
  public:
   Scheduler(const sim::Description& description, const sim::Model& model,
@@ -62,6 +63,9 @@ class Scheduler {
   void add_sleepers(Sleepers& sleepers) { sleepers_.push_back(&sleepers); }
   /// Moves the clock to the next timer or end of a transfer, or to `limit` if that is sooner.
   void pass(Duration limit);
+  /// In the timed schedule, lets work run while the host is busy for so long. A driver call does
+  /// this before it looks at the machine, which may change meanwhile.
+  void spend(Duration host_time);
   /// Grows whenever a task finishes.
   std::uint64_t progress() const { return progress_; }
 
@@ -81,6 +85,8 @@ class Scheduler {
   Duration next_deadline(bool with_host) const;
   Duration next_flow_end();
   void advance_flows(Duration span);
+  /// The same as pass(), but it does not stop at a sleeper's deadline.
+  void advance_clock(Duration limit);
 
   const sim::Model& model_;
   sim::Statistics& statistics_;

@@ -122,8 +122,15 @@ void Scheduler::advance_flows(Duration span) {
   rates_.clear();
 }
 
-void Scheduler::pass(Duration limit) {
-  Duration until = std::min({limit, next_flow_end(), next_deadline(true)});
+void Scheduler::pass(Duration limit) { advance_clock(std::min(limit, next_deadline(true))); }
+
+void Scheduler::spend(Duration host_time) {
+  if (!timed_) return;
+  for (const Duration end = later(now(), host_time); now() < end;) advance_clock(end);
+}
+
+void Scheduler::advance_clock(Duration limit) {
+  Duration until = std::min(limit, next_flow_end());
   if (!timers_.empty()) until = std::min(until, timers_.begin()->first);
   until = std::max(until, now());
   advance_flows(until - now());

@@ -58,6 +58,8 @@ class SimCommunicators final : public Communicators {
   Status fail(int code, const char* call, std::string message);
   Status misuse(int code, const char* call, const std::string& problem);
   Status collect_streams(gsl::span<const NcclOperation> operations, Launch& launch);
+  /// Takes the host's time for a group of so many calls.
+  void spend_on_group(std::size_t calls);
   Status check_health(GpuSet gpus);
   /// Whether a fault makes a launch fail, which fail_launch() then does.
   bool launch_fails(std::uint64_t bytes);
@@ -72,6 +74,8 @@ class SimCommunicators final : public Communicators {
   bool still_pending(std::uint64_t& pending_polls);
   Status async_error();
   bool direct(int from_rank, int to_rank) const;
+  /// As NCCL does, it goes by the links' kinds and measures nothing.
+  std::vector<int> choose_ring() const;
   bool open_links(const NcclGroup& group);
   void route(Exchange& exchange, Job& job);
   void corrupt(NcclGroup& group);
@@ -90,6 +94,7 @@ class SimCommunicators final : public Communicators {
   std::shared_ptr<World> owner_;
   World& world_;
   std::vector<int> gpus_;  // By rank.
+  std::vector<int> ring_;
   GpuSet gpu_set_ = 0;
 
   std::uint64_t pending_polls_ = 0;

@@ -24,7 +24,9 @@ ThreadBlock::ThreadBlock(World& world, int gpu, unsigned index,
       // A lone thread is several times as quick to simulate.
       threads_(timed_ || world.random.one_in(2) ? 1 : 2 + world.random.below(3)),
       warp_threads_(threads_.size() == 4 ? 2 : 1),
-      stores_(world, gpu) {
+      stores_(world, gpu),
+      from_host_bytes_(world.model.sockets()),
+      to_host_bytes_(world.model.sockets()) {
   for (Thread& each : threads_) {
     each.sees = world.kernels.old_values().landed();
     each.fiber = world.kernels.take_fiber();
@@ -67,20 +69,24 @@ void ThreadBlock::advance(Job& job) {
     crashed_ = true;
   }
 
-  const auto add = [&](const sim::Hop& hop, std::uint64_t& bytes) {
-    if (bytes != 0) job.add_flow(world_.path(hop), std::exchange(bytes, 0));
+  // The model's rate is that of a copy, which both reads and writes.
+  if (const std::uint64_t copied = std::exchange(local_bytes_, 0) / 2; copied != 0)
+    job.add_flow(world_.path({gpu_, gpu_}), copied);
+  const auto add = [&](const sim::Hop& hop, std::uint64_t& bytes, std::uint64_t& total) {
+    if (bytes == 0) return;
+    job.add_flow(world_.kernel_path(hop, bytes), bytes);
+    total += std::exchange(bytes, 0);
   };
-  world_.statistics.to_host_bytes += to_host_bytes_;
-  world_.statistics.from_host_bytes += from_host_bytes_;
-  local_bytes_ /= 2;  // The model's rate is that of a copy, which both reads and writes.
-  add({gpu_, gpu_}, local_bytes_);
-  add({gpu_, Device::host()}, to_host_bytes_);
-  add({Device::host(), gpu_}, from_host_bytes_);
+  sim::Statistics& totals = world_.statistics;
+  for (int socket = 0; socket < world_.model.sockets(); ++socket) {
+    add({gpu_, Device::host(), false, socket}, to_host_bytes_[socket], totals.to_host_bytes);
+    add({Device::host(), gpu_, false, socket}, from_host_bytes_[socket], totals.from_host_bytes);
+  }
   for (const auto& [peer, bytes] : peer_bytes_)
     job.add_flow(world_.peer_path(gpu_, peer, bytes), bytes);
   peer_bytes_.clear();
   // A path's latency is that of a copy engine's start, which a kernel's own accesses do not pay.
-  job.latency = std::chrono::microseconds(1);
+  job.latency = kernel_step;
 }
 
 bool ThreadBlock::can_advance() {
@@ -185,7 +191,7 @@ const Block& ThreadBlock::touch(const void* address, std::size_t bytes, std::siz
   if (allocated && (memory->device == gpu_ || memory->kind == Memory::managed)) {
     local_bytes_ += bytes;
   } else if (allocated && memory->device.is_host()) {
-    (stores ? to_host_bytes_ : from_host_bytes_) += bytes;
+    (stores ? to_host_bytes_ : from_host_bytes_)[memory->socket] += bytes;
   } else if (allocated && stores && memory->kind == Memory::device &&
              world_.peers.enabled(gpu_, memory->device.ordinal())) {
     peer_bytes_[memory->device.ordinal()] += bytes;

@@ -139,8 +139,8 @@ class ThreadBlock {
   std::size_t next_recent_ = 0;
   // The bytes since the latest advance().
   std::uint64_t local_bytes_ = 0;
-  std::uint64_t from_host_bytes_ = 0;
-  std::uint64_t to_host_bytes_ = 0;
+  std::vector<std::uint64_t> from_host_bytes_;  // By socket.
+  std::vector<std::uint64_t> to_host_bytes_;    // By socket.
   std::map<int, std::uint64_t> peer_bytes_;
 };
 

@@ -23,6 +23,9 @@ struct Mark {
   bool reached() const;
 };
 
+/// How long a running kernel takes to see what another has stored.
+inline constexpr Duration kernel_step = std::chrono::microseconds(1);
+
 /// Bytes that cross one path.
 struct Flow {
   std::shared_ptr<const sim::Model::Path> path;

@@ -94,22 +94,29 @@ GpuSet World::free_waits_for(const Block& block) const {
   return pinned_waits || block.kind == Memory::managed ? every_gpu : 0;
 }
 
-std::shared_ptr<const sim::Model::Path> World::path(const sim::Hop& hop) {
-  const int pair = (hop.from.ordinal() + 1) * (gpu_count + 1) + hop.to.ordinal() + 1;
-  auto& known = paths_[2 * pair + (hop.through_host ? 1 : 0)];
-  if (!known) known = std::make_shared<const sim::Model::Path>(model.path(hop));
-  return known;
+std::shared_ptr<const sim::Model::Path> World::path(const sim::Hop& hop, double slowdown) {
+  int key = hop.through_host ? 1 : 0;
+  for (const int part : {hop.from.ordinal(), hop.to.ordinal(), hop.socket.value_or(-1)}) {
+    key = key * (gpu_count + 1) + part + 1;
+  }
+  auto& known = paths_[{key, slowdown}];
+  if (known) return known;
+  sim::Model::Path way = model.path(hop);
+  way.limit /= slowdown;
+  way.latency = std::chrono::duration_cast<Duration>(way.latency * slowdown);
+  return known = std::make_shared<const sim::Model::Path>(std::move(way));
 }
 
 std::shared_ptr<const sim::Model::Path> World::peer_path(int from, int to, std::uint64_t bytes) {
-  auto way = path({from, to});
-  if (const Fault* slow = faults.trigger_on_link(FaultKind::peer_slow, from, to, bytes)) {
-    auto slowed = std::make_shared<sim::Model::Path>(*way);
-    slowed->limit /= slow->slowdown;
-    slowed->latency = std::chrono::duration_cast<Duration>(way->latency * slow->slowdown);
-    way = std::move(slowed);
-  }
-  return way;
+  const Fault* slow = faults.trigger_on_link(FaultKind::peer_slow, from, to, bytes);
+  return path({from, to}, slow ? slow->slowdown : 1);
+}
+
+std::shared_ptr<const sim::Model::Path> World::kernel_path(const sim::Hop& hop,
+                                                           std::uint64_t bytes) {
+  const Fault* slow =
+      faults.trigger_on_gpus(FaultKind::host_slow, only(hop.from) | only(hop.to), bytes);
+  return path(hop, slow ? slow->slowdown : 1);
 }
 
 std::optional<sim::Corruption> World::add_peer_flow(Job& job, int from, int to,

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "handles.hpp"
@@ -43,9 +43,12 @@ struct World {
   /// The GPUs whose work a free of this block waits for.
   GpuSet free_waits_for(const Block& block) const;
 
-  std::shared_ptr<const sim::Model::Path> path(const sim::Hop& hop);
+  /// Equal arguments give one object, so that transfers on a slow way share what is left of it.
+  std::shared_ptr<const sim::Model::Path> path(const sim::Hop& hop, double slowdown = 1);
   /// The way over a link, slow if a fault says so.
   std::shared_ptr<const sim::Model::Path> peer_path(int from, int to, std::uint64_t bytes);
+  /// The way of a kernel's accesses to or through the host, slow if a fault says so.
+  std::shared_ptr<const sim::Model::Path> kernel_path(const sim::Hop& hop, std::uint64_t bytes);
   /// Adds direct peer traffic to a job, slow or hung if a fault says so, and gives its corruption.
   std::optional<sim::Corruption> add_peer_flow(Job& job, int from, int to, std::uint64_t bytes);
 
@@ -79,7 +82,7 @@ struct World {
  private:
   GpuSet poisoned_ = 0;
   int sticky_code_ = 0;
-  std::unordered_map<int, std::shared_ptr<const sim::Model::Path>> paths_;
+  std::map<std::pair<int, double>, std::shared_ptr<const sim::Model::Path>> paths_;
 };
 
 }  // namespace dp::detail::simulation

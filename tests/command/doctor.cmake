@@ -79,7 +79,7 @@ json(GET findings/0/id "mask-empty|no-driver|no-hardware|driver-too-old|built-wi
 # Five GPUs share each of this machine's switches.
 dp(0 doctor --simulate pcie-x10 --devices 0,1,2,3,4 --json)
 json(GET findings/0/id host-shared)
-json(GET facts/host_rate "1[01].. GB/s for a GPU alone, 2.. GB/s each .* PCIe allows 15.8 GB/s")
+json(GET facts/host_rate "1[01].. GB/s for a GPU alone, (2.. to )?2.. GB/s each .* PCIe allows 15.8 GB/s")
 dp(0 doctor --simulate nvswitch-x8 --devices 0,1 --soak 30ms --json)
 json(GET facts/link_rate "NV12 .* GB/s")
 json(GET facts/soak "[1-9][0-9][0-9]+ checked runs")

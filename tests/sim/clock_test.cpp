@@ -10,13 +10,54 @@ namespace {
 
 double in_microseconds(Duration span) { return static_cast<double>(span.count()) / 1e3; }
 
+dp::sim::Description with_free_calls(dp::sim::Description description) {
+  description.speeds.host_call = description.speeds.host_launch = {};
+  return description;
+}
+
+dp::sim::Description timed(const char* preset) {
+  dp::sim::Description description = dp::sim::preset(preset);
+  description.schedule = dp::sim::Schedule::timed;
+  description.move_bytes = false;
+  return description;
+}
+
+/// Microseconds until all the work that `queue` starts is done.
+template <class Work>
+double time_of(DriverFixture& w, Work queue) {
+  const Duration start = w.machine.now();
+  queue();
+  REQUIRE(w.machine.drain());
+  return in_microseconds(w.machine.now() - start);
+}
+
+void queue_copy(DriverFixture& w, Queue queue, Device from, Device to, std::uint64_t bytes) {
+  REQUIRE(w.driver
+              .copy(queue, to, w.machine.allocate(to, bytes), from, w.machine.allocate(from, bytes),
+                    bytes)
+              .ok());
+}
+
+double time_of_nccl_broadcast(DriverFixture& w, std::uint64_t bytes) {
+  std::vector<NcclOperation> group;
+  for (int rank = 0; rank < w.machine.gpu_count(); ++rank) {
+    void* data = w.machine.allocate(rank, bytes);
+    group.push_back({rank,
+                     w.queues[rank].stream,
+                     {dp::detail::CollectiveKind::broadcast, 0, bytes},
+                     data,
+                     data});
+  }
+  return time_of(w, [&] { REQUIRE(w.issue(group).ok()); });
+}
+
 }  // namespace
 
 TEST_CASE("A lone copy takes its modelled time in either schedule", "[sim]") {
   dp::sim::Description description = dp::sim::preset("k80-x4");
   description.schedule = GENERATE(dp::sim::Schedule::random, dp::sim::Schedule::timed);
   const int slowdown = GENERATE(1, 20);
-  DriverFixture w(description);
+  DriverFixture w(with_free_calls(description));
   REQUIRE(w.driver.enable_peer(0, 1).ok());
   if (slowdown > 1) w.machine.inject("peer-slow:0-1");
   CHECK(w.delivers(0, 1, 120000));
@@ -28,7 +69,7 @@ TEST_CASE("Timed transfers share an uplink, and need no real bytes", "[sim]") {
   dp::sim::Description description = dp::sim::preset("k80-x4");
   description.schedule = dp::sim::Schedule::timed;
   description.move_bytes = false;
-  DriverFixture w(description);
+  DriverFixture w(with_free_calls(description));
   constexpr std::uint64_t unit = 1'200'000'000;  // 0.1 s of one uplink.
   void* pinned = w.machine.allocate(host, 2 * unit);
   for (const int gpu : {0, 1, 2}) {
@@ -41,6 +82,63 @@ TEST_CASE("Timed transfers share an uplink, and need no real bytes", "[sim]") {
     CHECK(in_microseconds(w.machine.now()) == Catch::Approx(end).margin(1));
   }
   CHECK(w.machine.statistics().to_host_bytes == 4 * unit);
+}
+
+TEST_CASE("Calls take the host's time, during which queued work runs", "[sim]") {
+  DriverFixture w(timed("k80-x4"));
+  const Duration start = w.machine.now();
+  for (int i = 0; i < 100; ++i) queue_copy(w, w.queues[i % 4], i % 4, host, 1);
+  CHECK(w.machine.now() - start == 400us);
+  CHECK(w.machine.statistics().to_host_bytes >= 97);
+  REQUIRE(w.driver.query_stream(w.queues[0]).ok());
+  CHECK(w.machine.now() - start == 401us);
+}
+
+TEST_CASE("Copies from the host share its memory and the socket link", "[sim]") {
+  dp::sim::Description description = with_free_calls(timed("dgx1"));
+  description.speeds.host_memory = 40e9;
+  DriverFixture w(description);
+  const auto time_from = [&](int first) {
+    return time_of(w, [&] {
+      for (int gpu = first; gpu < first + 4; ++gpu)
+        queue_copy(w, w.queues[gpu], host, gpu, 30'000'000);
+    });
+  };
+  CHECK(time_from(0) == Catch::Approx(3008).margin(1));
+  CHECK(time_from(4) == Catch::Approx(4008).margin(1));
+  CHECK(w.machine.model().rates({{host, 4}, {host, 5}, {host, 6}})[0] == 12e9);
+  CHECK_THROWS_AS(w.machine.model().rate({host, 0, false, 2}), dp::InvalidArgument);
+}
+
+TEST_CASE("Transfers share a slow link", "[sim]") {
+  DriverFixture w(with_free_calls(timed("k80-x4")));
+  REQUIRE(w.driver.enable_peer(0, 1).ok());
+  w.machine.inject("peer-slow:0-1");
+  const double time = time_of(w, [&] {
+    for (int i = 0; i < 4; ++i) queue_copy(w, w.new_queue(0), 0, 1, 600'000);
+  });
+  CHECK(time == Catch::Approx(160 + 4000).margin(1));
+}
+
+TEST_CASE("NCCL's ring keeps to NVLinks, whatever the order of the ranks", "[sim]") {
+  DriverFixture w(timed("dgx1"));
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  // In rank order, GPU 3 would reach GPU 4 through the host, and take 38 ms.
+  CHECK(time_of_nccl_broadcast(w, 460'000'000) < 20'200);
+  CHECK(time_of_nccl_broadcast(w, 1) > 100);
+}
+
+TEST_CASE("Slow host access holds up NCCL's kernels and spares copies", "[sim]") {
+  dp::sim::Description description = timed("gtx1080ti-x2");
+  description.nccl.p2p_disabled = true;
+  DriverFixture w(description);
+  REQUIRE(w.start_nccl(w.machine.devices()).ok());
+  constexpr std::uint64_t bytes = 120'000'000;
+  CHECK(time_of_nccl_broadcast(w, bytes) == Catch::Approx(10'000).epsilon(0.02));
+  w.machine.inject("host-slow");
+  CHECK(time_of_nccl_broadcast(w, bytes) == Catch::Approx(200'000).epsilon(0.02));
+  CHECK(time_of(w, [&] { queue_copy(w, w.queues[0], 0, host, bytes); }) ==
+        Catch::Approx(10'000).epsilon(0.02));
 }
 
 TEST_CASE("A wait on hung work reaches its deadline in a few polls", "[sim]") {

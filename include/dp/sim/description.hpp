@@ -33,6 +33,14 @@ struct Speeds {
   Duration pcie_latency = std::chrono::microseconds(8);
   Duration nvlink_latency = std::chrono::microseconds(4);
   Duration launch_latency = std::chrono::microseconds(4);
+
+  double host_memory = 80e9;    ///< One socket's memory, counting bytes read and bytes written.
+  double remote_memory = 30e9;  ///< All traffic into a socket from the others, or out of it.
+
+  // What dp's calls cost the host, in the timed schedule.
+  Duration host_call = std::chrono::microseconds(1);    ///< Any call on a GPU, stream or event.
+  Duration host_launch = std::chrono::microseconds(3);  ///< On top of that, for a copy or a kernel.
+  Duration nccl_group = std::chrono::microseconds(70);  ///< The start of NCCL's thread.
 };
 
 struct Nccl {

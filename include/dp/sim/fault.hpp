@@ -47,6 +47,8 @@ enum class FaultKind : std::uint8_t {
   /// NCCL's messages between machines end in a system error, unless it is told to keep to its
   /// sockets.
   nccl_network,
+  /// Kernels, NCCL's included, take `slowdown` times as long to reach the host. Copies are spared.
+  host_slow,
 };
 
 enum class Corruption : std::uint8_t {

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "dp/detail/links/ring.hpp"
+#include "dp/detail/values/ring.hpp"
 
 namespace dp::detail {
 

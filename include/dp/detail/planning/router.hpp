@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "dp/detail/links/ring.hpp"
 #include "dp/detail/planning/collective.hpp"
 #include "dp/detail/planning/plan.hpp"
 #include "dp/detail/values/projection.hpp"
+#include "dp/detail/values/ring.hpp"
 #include "dp/transport.hpp"
 
 namespace dp::detail {
