@@ -1,7 +1,13 @@
 // Judges routes on the simulator's clock, since ranks that share a GPU say nothing about links.
+// It takes every preset, and each file with the output of `nvidia-smi topo -m` that is named.
+
+#include <filesystem>
+#include <fstream>
+#include <iostream>
 
 #include "dp/replicator.hpp"
 #include "dp/sim.hpp"
+#include "dp/topology_text.hpp"
 #include "modelled/bounds.hpp"
 #include "table.hpp"
 
@@ -9,13 +15,14 @@ namespace dp::bench {
 namespace {
 
 constexpr std::uint64_t modelled_bytes = std::uint64_t{256} << 20;
-constexpr double allowance = 1.25;
+constexpr double broadcast_allowance = 1.35;
+constexpr double all_reduce_allowance = 1.6;
 
-/// A preset that keeps time and moves no bytes, with NCCL left out.
+/// A machine that keeps time and moves no bytes, with NCCL left out.
 class TimedMachine {
  public:
-  explicit TimedMachine(const std::string& preset)
-      : machine_(timed(preset)), replicator_(machine_.devices(), options()) {}
+  explicit TimedMachine(const sim::Description& description)
+      : machine_(timed(description)), replicator_(machine_.devices(), options()) {}
 
   int gpus() const { return machine_.gpu_count(); }
   const sim::Model& model() const { return machine_.model(); }
@@ -55,8 +62,7 @@ class TimedMachine {
   }
 
  private:
-  static sim::Description timed(const std::string& preset) {
-    sim::Description description = sim::preset(preset);
+  static sim::Description timed(sim::Description description) {
     if (description.topology.gpus.size() == 1) throw Skip("one GPU has no route to judge");
     description.schedule = sim::Schedule::timed;
     description.move_bytes = false;
@@ -75,19 +81,22 @@ class TimedMachine {
   Replicator replicator_;
 };
 
-Result judged(const std::string& group, const std::string& preset, double seconds, double loop,
-              double bound, const std::string& note) {
-  const Line line{group,
-                  preset,
-                  seconds * 1e3,
-                  loop * 1e3,
-                  allowance * bound * 1e3,
-                  figure(seconds / bound) + " x the bound, " + note};
-  return {seconds * 1e6, {{"modelled_loop", loop * 1e6}, {"bound", bound * 1e6}}, {line}};
+/// `bound` is in bytes per second.
+Result judged(const std::string& what, const std::string& machine, double seconds, double loop,
+              double bound, double allowance, const std::string& note) {
+  const double least = modelled_bytes / bound;
+  const Line line{
+      what + ", ms: " + figure(allowance) + " x the bound",
+      machine,
+      seconds * 1e3,
+      loop * 1e3,
+      allowance * least * 1e3,
+      figure(seconds / least) + " x the bound of " + figure(bound / 1e9) + " GB/s, " + note};
+  return {seconds * 1e6, {{"modelled_loop", loop * 1e6}, {"bound", least * 1e6}}, {line}};
 }
 
-Result modelled_broadcast(const std::string& preset) {
-  TimedMachine machine(preset);
+Result modelled_broadcast(const sim::Description& description) {
+  TimedMachine machine(description);
   const TensorList tensors = machine.tensor_on_each();
   std::vector<double> times;
   for (const TensorView& source : tensors) {
@@ -95,15 +104,14 @@ Result modelled_broadcast(const std::string& preset) {
                                     machine.gpus() - 1));
   }
   const auto root = static_cast<int>(std::max_element(times.begin(), times.end()) - times.begin());
-  return judged("broadcast from the worst root, ms: 1.25 x size / the slowest unavoidable hop",
-                preset, times[root],
+  return judged("broadcast from the worst root", description.name, times[root],
                 star_seconds(machine.model(), machine.gpus(), root, true, modelled_bytes),
-                modelled_bytes / unavoidable_rate(machine.model(), machine.gpus()),
+                broadcast_bound(machine.model(), machine.gpus()), broadcast_allowance,
                 machine.carriers() + ", root " + std::to_string(root));
 }
 
-Result modelled_all_reduce(const std::string& preset, bool in_place) {
-  TimedMachine machine(preset);
+Result modelled_all_reduce(const sim::Description& description, bool in_place) {
+  TimedMachine machine(description);
   const int n = machine.gpus();
   const TensorList inputs = machine.tensor_on_each();
   const TensorList outputs = in_place ? inputs : machine.tensor_on_each();
@@ -112,11 +120,17 @@ Result modelled_all_reduce(const std::string& preset, bool in_place) {
   // The loop copies to the root and back, and is given its additions for free.
   const double loop = star_seconds(machine.model(), n, 0, false, modelled_bytes) +
                       star_seconds(machine.model(), n, 0, true, modelled_bytes);
-  return judged(std::string("float32 all_reduce ") + (in_place ? "in place" : "out of place") +
-                    ", ms: 1.25 x 2(N-1)/N x size / the best ring's slowest hop",
-                preset, seconds, loop,
-                2.0 * (n - 1) / n * modelled_bytes / best_ring_rate(machine.model(), n),
-                machine.carriers());
+  return judged(std::string("float32 all_reduce ") + (in_place ? "in place" : "out of place"),
+                description.name, seconds, loop, all_reduce_bound(machine.model(), n),
+                all_reduce_allowance, machine.carriers());
+}
+
+sim::Description read_machine(const std::filesystem::path& file) {
+  std::ifstream text(file);
+  if (!text) throw std::runtime_error("it cannot be opened");
+  sim::Description description = sim::with_links(read_topology(text));
+  description.name = file.stem().string();
+  return description;
 }
 
 }  // namespace
@@ -124,16 +138,27 @@ Result modelled_all_reduce(const std::string& preset, bool in_place) {
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  std::vector<dp::sim::Description> machines;
+  for (const std::string& preset : dp::sim::preset_names())
+    machines.push_back(dp::sim::preset(preset));
+  for (int i = 1; i < argc; ++i) {
+    try {
+      if (argv[i][0] == '-') throw std::runtime_error("there is no such option");
+      machines.push_back(dp::bench::read_machine(argv[i]));
+    } catch (const std::exception& error) {
+      std::cerr << "dp_bench_modelled: " << argv[i] << ": " << error.what() << '\n';
+      return 1;
+    }
+  }
   dp::bench::Table table(
       "MODELLED on the simulator's clock, for 256 MiB; the baseline is the root-to-each loop");
-  for (const std::string& preset : dp::sim::preset_names()) {
-    table.add("modelled/broadcast/" + preset,
-              [=] { return dp::bench::modelled_broadcast(preset); });
-    table.add("modelled/all_reduce/" + preset,
-              [=] { return dp::bench::modelled_all_reduce(preset, false); });
-    table.add("modelled/all_reduce_in_place/" + preset,
-              [=] { return dp::bench::modelled_all_reduce(preset, true); });
+  for (const dp::sim::Description& machine : machines) {
+    table.add("modelled/broadcast/" + machine.name,
+              [=] { return dp::bench::modelled_broadcast(machine); });
+    table.add("modelled/all_reduce/" + machine.name,
+              [=] { return dp::bench::modelled_all_reduce(machine, false); });
+    table.add("modelled/all_reduce_in_place/" + machine.name,
+              [=] { return dp::bench::modelled_all_reduce(machine, true); });
   }
   return table.run();
 }

@@ -115,12 +115,14 @@ void Model::add_switches(LinkKind level) {
 }
 
 void Model::climb(Path& path, int gpu, int other, bool up) const {
+  const auto start = static_cast<std::ptrdiff_t>(path.resources.size());
   for (const std::size_t uplink : ancestors_[gpu]) {
     if (other >= 0 && std::count(ancestors_[other].begin(), ancestors_[other].end(), uplink) != 0) {
-      return;
+      break;
     }
     path.resources.push_back(uplink + (up ? 0 : 1));
   }
+  if (!up) std::reverse(path.resources.begin() + start, path.resources.end());
 }
 
 void Model::cross_sockets(Path& path, int from, int to) const {
@@ -130,9 +132,15 @@ void Model::cross_sockets(Path& path, int from, int to) const {
 }
 
 void Model::reach_host(Path& path, int gpu, int socket, bool up) const {
-  climb(path, gpu, -1, up);
-  cross_sockets(path, up ? socket_of_[gpu] : socket, up ? socket : socket_of_[gpu]);
+  if (up) {
+    climb(path, gpu, -1, true);
+    cross_sockets(path, socket_of_[gpu], socket);
+  }
   path.resources.push_back(sockets_[socket].memory);
+  if (!up) {
+    cross_sockets(path, socket, socket_of_[gpu]);
+    climb(path, gpu, -1, false);
+  }
 }
 
 Model::Path Model::path(const Hop& hop) const {
@@ -160,21 +168,20 @@ Model::Path Model::path(const Hop& hop) const {
     reach_host(way, to, socket, false);
     way.latency *= 2;
   } else if (is_nvlink(link.kind)) {
-    way.resources = {nvlinks_ + from * links_.size() + to};
-    if (link.kind == LinkKind::nvswitch) {
-      way.resources.push_back(fabric_ + std::size_t{2} * from);
-      way.resources.push_back(fabric_ + std::size_t{2} * to + 1);
-    }
+    const bool switched = link.kind == LinkKind::nvswitch;
+    if (switched) way.resources.push_back(fabric_ + std::size_t{2} * from);
+    way.resources.push_back(nvlinks_ + from * links_.size() + to);
+    if (switched) way.resources.push_back(fabric_ + std::size_t{2} * to + 1);
     way.latency = speeds_.nvlink_latency;
   } else {
     climb(way, from, to, true);
-    climb(way, to, from, false);
-    if (link.kind >= LinkKind::phb) way.limit = speeds_.host_bridge;
     if (link.kind == LinkKind::sys) {
       way.resources.push_back(sockets_[socket_of_[from]].peer_link);
-      way.resources.push_back(sockets_[socket_of_[to]].peer_link + 1);
       cross_sockets(way, socket_of_[from], socket_of_[to]);
+      way.resources.push_back(sockets_[socket_of_[to]].peer_link + 1);
     }
+    climb(way, to, from, false);
+    if (link.kind >= LinkKind::phb) way.limit = speeds_.host_bridge;
   }
   for (const std::size_t used : way.resources) way.limit = std::min(way.limit, capacities_[used]);
   return way;

@@ -26,8 +26,8 @@ class Model {
  public:
   /// What one transfer occupies.
   struct Path {
-    std::vector<std::size_t> resources;
-    double limit = 0;  ///< Its rate when alone.
+    std::vector<std::size_t> resources;  ///< In the order in which its bytes pass them.
+    double limit = 0;                    ///< Its rate when alone.
     Duration latency{};
   };
 
