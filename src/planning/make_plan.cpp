@@ -4,9 +4,21 @@
 
 #include "dp/detail/planning/algorithms/copy.hpp"
 #include "dp/detail/planning/algorithms/nccl.hpp"
+#include "dp/detail/planning/algorithms/packed_copy.hpp"
 #include "dp/detail/planning/algorithms/reduce.hpp"
 
 namespace dp::detail {
+namespace {
+
+void plan_copies(PlanBuilder& builder, const Router& router) {
+  if (PackedCopyAlgorithm::suits(builder.collective(), router)) {
+    if (const std::optional<TreePacker> packer = TreePacker::of(router))
+      return PackedCopyAlgorithm(builder, *packer).plan();
+  }
+  CopyAlgorithm(builder, router).plan();
+}
+
+}  // namespace
 
 Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& router,
                PlanSettings settings) {
@@ -27,7 +39,7 @@ Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& 
         NcclAlgorithm(builder, false).plan();
         break;
       case Algorithm::copy:
-        CopyAlgorithm(builder, router).plan();
+        plan_copies(builder, router);
         break;
       case Algorithm::reduce:
         ReduceAlgorithm(builder, router).plan();

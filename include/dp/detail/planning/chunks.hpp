@@ -18,6 +18,9 @@ inline constexpr std::uint64_t small_transfer = std::uint64_t{256} << 10;
 /// Larger copies gain no speed, and probes go no higher.
 inline constexpr std::uint64_t largest_copy = std::uint64_t{16} << 20;
 
+/// The host's time to issue a step with its events, in nanoseconds. Times a rate, that is bytes.
+inline constexpr double issue_time = 5800;
+
 /// How much memory a plan may use: the options' figures, or less where memory is short.
 struct Limits {
   std::uint64_t bucket = 0;
@@ -70,13 +73,12 @@ inline std::vector<Chunk> interleave(const std::vector<std::vector<Chunk>>& list
   }
 }
 
-/// The chunk size that gets `bytes` through `stages` copies in a row soonest. Large chunks leave
-/// the pipeline long to fill; each small one costs a launch, worth `overhead` bytes of link time.
-inline std::uint64_t pipeline_chunk(std::uint64_t bytes, int stages, std::uint64_t overhead) {
-  if (stages < 2) return unlimited;
-  const double best =
-      std::sqrt(static_cast<double>(bytes) * static_cast<double>(overhead) / (stages - 1));
-  return std::max(overhead, static_cast<std::uint64_t>(best));
+/// The chunk size that gets `bytes` through `stages` copies in a row over PCIe soonest. Large
+/// chunks leave the pipeline long to fill, and each small one costs a launch.
+inline std::uint64_t pipeline_chunk(std::uint64_t bytes, int stages) {
+  constexpr double launch_bytes = 256 << 10;
+  const double best = std::sqrt(static_cast<double>(bytes) * launch_bytes / (stages - 1));
+  return static_cast<std::uint64_t>(std::max(launch_bytes, best));
 }
 
 }  // namespace dp::detail

@@ -181,9 +181,10 @@ class PlanBuilder {
     if (verifier_) verifier_->expect({key, from}, {key, to}, transport);
   }
 
-  Plan finish() && {
-    commit();
-    // Last, so that on the sender's stream they hold up no pack.
+  /// Adds the collective's local copies, once. By default they come last, so that on the sender's
+  /// stream they hold up no pack.
+  void copy_locally() {
+    if (std::exchange(copied_locally_, true)) return;
     for (std::size_t rank = 0; rank < collective_.local.size(); ++rank) {
       MoveStep action;
       action.moves.reserve(collective_.local[rank].size());
@@ -193,6 +194,11 @@ class PlanBuilder {
       }
       add_moves(static_cast<int>(rank), std::move(action));
     }
+  }
+
+  Plan finish() && {
+    commit();
+    copy_locally();
     if (verifier_ && verifier_->has_checks()) add_gate();
     graph_.plan().route = route_text();
     return std::move(graph_).finish();
@@ -285,6 +291,7 @@ class PlanBuilder {
   const Router* kernel_links_ = nullptr;
   std::set<std::tuple<int, int, int>> hops_;  // Transport (-1 to or from the host), from, to.
   std::set<std::uintptr_t> omitted_;
+  bool copied_locally_ = false;
   Progress progress_;
   std::vector<ChunkBuffer> arrived_;  // Of the bucket under way.
   std::vector<ChunkBuffer> gated_;    // Of the bucket before, waiting behind gate_.

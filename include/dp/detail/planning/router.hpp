@@ -33,6 +33,10 @@ inline int stages_of(const Tree& tree, int ranks) {
   return *std::max_element(depth.begin(), depth.end());
 }
 
+inline std::uint64_t staged_hops(const Tree& tree) {
+  return std::count_if(tree.begin(), tree.end(), [](const Hop& hop) { return hop.staged; });
+}
+
 /// A way to turn a collective into a plan. Each has its file in algorithms/ and its case in
 /// make_plan.cpp.
 enum class Algorithm : std::uint8_t {
@@ -63,10 +67,9 @@ class Router {
         islands_(islands_of(rates_)),
         order_(std::move(order)),
         nccl_(nccl) {
-    const double nvlink = nominal_rate({LinkKind::nvlink, 1, true});
     for (int a = 0; a < ranks(); ++a) {
       for (int b = 0; b < a; ++b) {
-        fast_mesh_ = fast_mesh_ && rates_[a][b] >= nvlink;
+        fast_mesh_ = fast_mesh_ && is_nvlink_rate(rates_[a][b]);
         mesh_ = mesh_ && rates_[a][b] > 0;
         linked_ = linked_ || rates_[a][b] > 0;
       }
@@ -123,6 +126,7 @@ class Router {
   }
 
   int ranks() const { return static_cast<int>(rates_.size()); }
+  const Rates& rates() const { return rates_; }
   const std::vector<int>& ring() const { return ring_; }
   bool linked() const { return linked_; }
   bool has_link(int a, int b) const { return rates_[a][b] > 0; }
@@ -142,11 +146,6 @@ class Router {
   bool fast_mesh() const { return fast_mesh_; }
   /// Every hop costs the same, so that when all ranks send at once relaying gains nothing.
   bool uniform() const { return fast_mesh_ || !linked_; }
-
-  /// The bytes that the links could carry in the time that it takes to start a copy.
-  std::uint64_t overhead() const {
-    return (fast_mesh_ && linked_ ? 1024 : 256) * std::uint64_t{1024};
-  }
 
   /// Reaches `targets` in the fewest hops.
   Tree shortest(int root, const std::vector<int>& targets) const {
@@ -190,24 +189,12 @@ class Router {
   }
 
   /// Strictly along the ring, through the host at every gap. Such paths from all roots load the
-  /// ranks evenly, where chains would pile up on the rank by which they enter an island. Its staged
-  /// hops have several senders, so it serves to reduce and not to broadcast.
+  /// ranks evenly, where chains would pile up on the rank by which they enter an island.
   Tree ring_path(int root) const {
     const std::vector<int> order = in_ring_order(root, ring_);
     Tree tree;
     for (std::size_t i = 1; i < order.size(); ++i) {
       tree.push_back({order[i - 1], order[i], rates_[order[i - 1]][order[i]] == 0});
-    }
-    return tree;
-  }
-
-  /// On a fast mesh: the root sends to one rank, which sends to the others. With the relay
-  /// changing from chunk to chunk, every link carries a share and no path is longer than two hops.
-  Tree relayed(int root, std::size_t nth) const {
-    const int relay = (root + 1 + static_cast<int>(nth % (ranks() - 1))) % ranks();
-    Tree tree{{root, relay, false}};
-    for (const int rank : in_ring_order(relay, ring_)) {
-      if (rank != root && rank != relay) tree.push_back({relay, rank, false});
     }
     return tree;
   }

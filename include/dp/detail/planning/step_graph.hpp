@@ -39,6 +39,10 @@ class StepGraph {
     ring(host_rank).set_capacity(staging);
   }
 
+  /// Has each rank's peer copies run one after the other. Behind a switch they would otherwise
+  /// share the rank's port, and all arrive late.
+  void send_in_turn() { latest_sends_.assign(rings_.size(), -1); }
+
   Buffer acquire(int rank, std::uint64_t bytes) {
     return {{rank, ring(rank).acquire(bytes), true}, bytes};
   }
@@ -60,6 +64,8 @@ class StepGraph {
     // A rank's first kernel comes with the upload of its table, which its other stream needs too.
     if (fresh && stream.runs_kernels())
       depend(last(), first_kernels_.try_emplace(stream.rank, last()).first->second);
+    if (stream.kind == PlanStream::Kind::link && !latest_sends_.empty())
+      depend(last(), std::exchange(latest_sends_[stream.rank], last()));
     return latest_[entry->second] = last();
   }
 
@@ -113,6 +119,7 @@ class StepGraph {
   std::map<PlanStream, int> stream_index_;
   std::map<int, int> first_kernels_;  // By rank.
   std::vector<int> latest_;           // By stream.
+  std::vector<int> latest_sends_;     // By rank, if they go in turn.
 };
 
 /// Where a rank's kernels run, or the CPU.

@@ -53,18 +53,20 @@ class TreeBroadcast {
 
   bool done() const { return next_ == tree_->size(); }
 
-  /// Emits the next hop. The first staged hop brings the others with it, to share its copy to the
+  /// Emits the next hop. A staged hop brings its sender's others with it, to share its copy to the
   /// host.
   void advance() {
     const Hop& first = (*tree_)[next_];
     Buffer& from = node(first.from).buffer;
     std::vector<int> receivers;
     for (std::size_t i = next_; i < (first.staged ? tree_->size() : next_ + 1); ++i) {
-      if ((*tree_)[i].staged == first.staged) receivers.push_back((*tree_)[i].to);
+      const Hop& hop = (*tree_)[i];
+      if (hop.staged == first.staged && hop.from == first.from) receivers.push_back(hop.to);
     }
     std::vector<Buffer*> buffers;
     for (const int rank : receivers) {
       Node& receiver = node(rank);
+      receiver.reached = true;
       receiver.buffer = receiver.target != nullptr ? builder_->destination(*receiver.target, chunk_)
                                                    : builder_->graph().acquire(rank, chunk_.bytes);
       receiver.buffer.sum = builder_->sum_at({tree_, rank}, chunk_);
@@ -79,10 +81,7 @@ class TreeBroadcast {
     release_if_sent(first.from);
     for (const int rank : receivers) release_if_sent(rank);
 
-    staged_ = staged_ || first.staged;
-    do {
-      ++next_;
-    } while (!done() && staged_ && (*tree_)[next_].staged);
+    while (!done() && node((*tree_)[next_].to).reached) ++next_;
   }
 
  private:
@@ -90,6 +89,7 @@ class TreeBroadcast {
     Buffer buffer;
     const FlatLayout* target = nullptr;
     int sends_left = 0;
+    bool reached = false;
   };
 
   Node& node(int rank) { return nodes_[rank + 1]; }
@@ -106,12 +106,23 @@ class TreeBroadcast {
   }
 
   PlanBuilder* builder_;
-  const Tree* tree_;  // Its staged hops all have the same sender.
+  const Tree* tree_;
   Chunk chunk_;
   std::uint64_t payload_;
   std::vector<Node> nodes_;
   std::size_t next_ = 0;
-  bool staged_ = false;
 };
+
+/// Reads a chunk of a copy from its source, and starts it down the tree.
+inline TreeBroadcast begin_copy(PlanBuilder& builder, const Tree& tree, const Chunk& chunk) {
+  const Transfer& transfer = builder.collective().transfers[chunk.transfer];
+  const FlatLayout& source = transfer.sources[0];
+  return {builder,
+          tree,
+          transfer.targets,
+          chunk,
+          source.payload(chunk),
+          builder.read(source, chunk, builder.sum_at({&tree, source.rank}, chunk))};
+}
 
 }  // namespace dp::detail

@@ -38,6 +38,18 @@ inline double nominal_rate(const Link& link) {
   return 8;
 }
 
+/// Whether a link of this nominal rate shares no PCIe bus: NVLinks, or the memory of one GPU.
+inline bool is_nvlink_rate(double rate) {
+  return rate >= nominal_rate({LinkKind::nvlink, 1, true});
+}
+
+inline Rates only_nvlinks(Rates rates) {
+  for (std::vector<double>& row : rates) {
+    for (double& rate : row) rate = is_nvlink_rate(rate) ? rate : 0;
+  }
+  return rates;
+}
+
 /// An island is a set of nodes that links connect. This gives each node's, by its lowest node.
 inline std::vector<int> islands_of(const Rates& rates) {
   const auto count = static_cast<int>(rates.size());

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
+#include "dp/detail/planning/rails.hpp"
 #include "dp/detail/planning/tree_broadcast.hpp"
 
 namespace dp::detail {
@@ -30,16 +32,14 @@ class CopyAlgorithm {
     for (const Transfer& transfer : transfers_) {
       trees_.push_back(trees_for(transfer));
       const std::vector<Tree>& trees = trees_.back();
-      // Trees that alternate share the root's port, so the pipeline fills by whole rounds of them.
-      const int stages =
-          std::max(stages_of(trees.front(), router_.ranks()), static_cast<int>(trees.size()));
+      const int stages = stages_of(trees.front(), router_.ranks());
       lists.push_back(cut(transfer.sections, 0, [&](const Chunk& section) {
         const bool direct =
             transfer.sources[0].direct_address(section) && all_direct(transfer.targets, section);
         if (direct && stages == 1) return largest_copy;
-        const std::uint64_t limit = align_chunk(
-            std::min(std::min(ceiling, largest_on(trees.front())),
-                     pipeline_chunk(transfer.bytes(), std::max(stages, 2), router_.overhead())));
+        const std::uint64_t limit =
+            align_chunk(std::min(std::min(ceiling, largest_on(trees.front())),
+                                 pipeline_chunk(transfer.bytes(), std::max(stages, 2))));
         largest = std::max(largest, std::min(limit, round_up(section.bytes, chunk_alignment)));
         return limit;
       }));
@@ -53,8 +53,7 @@ class CopyAlgorithm {
   /// best at 1 MiB or at 16, and 2 MiB is close on all; many copies to GPUs need more, to pay for
   /// their launches.
   static std::uint64_t largest_on(const Tree& tree) {
-    const auto staged = static_cast<std::uint64_t>(
-        std::count_if(tree.begin(), tree.end(), [](const Hop& hop) { return hop.staged; }));
+    const std::uint64_t staged = staged_hops(tree);
     return staged == 0 ? largest_copy
                        : std::min(largest_copy, std::max<std::uint64_t>(2, staged / 2) << 20);
   }
@@ -69,27 +68,25 @@ class CopyAlgorithm {
         (all_send && router_.uniform())) {
       return {router_.shortest(root, targets)};
     }
-    if (!router_.fast_mesh() || root == host_rank) return {router_.chain(root, true)};
+    const std::optional<Rails> rails = root == host_rank ? std::nullopt : Rails::of(router_);
+    if (!rails) return {router_.chain(root, true)};
     std::vector<Tree> trees;
-    for (std::size_t nth = 0; nth < targets.size(); ++nth) {
-      trees.push_back(router_.relayed(root, nth));
+    for (std::size_t rail = 0; rail < rails->size(); ++rail) {
+      trees.push_back(rails->tree(
+          root, rail, [](const Router& along, int first) { return along.chain(first, true); }));
     }
     return trees;
   }
 
   /// Takes a chunk from each of `width` transfers, and lets those advance in step.
   void emit(const std::vector<Chunk>& chunks, std::size_t width) {
+    std::vector<std::size_t> sent(transfers_.size());
     for (std::size_t next = 0; next < chunks.size();) {
       std::vector<TreeBroadcast> wave;
       for (; next < chunks.size() && wave.size() < width; ++next) {
         const Chunk& chunk = chunks[next];
-        const std::size_t index = chunk.transfer;
-        const Transfer& transfer = transfers_[index];
-        const FlatLayout& source = transfer.sources[0];
-        const Tree& tree = trees_[index][next % trees_[index].size()];
-        wave.emplace_back(
-            builder_, tree, transfer.targets, chunk, source.payload(chunk),
-            builder_.read(source, chunk, builder_.sum_at({&tree, source.rank}, chunk)));
+        const std::vector<Tree>& trees = trees_[chunk.transfer];
+        wave.push_back(begin_copy(builder_, trees[sent[chunk.transfer]++ % trees.size()], chunk));
       }
       while (!wave.empty()) {
         for (TreeBroadcast& broadcast : wave) broadcast.advance();

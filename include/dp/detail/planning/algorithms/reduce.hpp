@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
+#include "dp/detail/planning/rails.hpp"
+#include "dp/detail/planning/tree_packer.hpp"
 #include "dp/detail/planning/tree_reduction.hpp"
 
 namespace dp::detail {
 
 /// Plans a reduction as copies and reduce kernels. Each chunk is reduced on one rank, its
 /// owner, and broadcast from there, which is why all ranks get the same bytes. In an all-reduce the
-/// owner goes round the ring, so every link is busy at once.
+/// owner goes round the ring, so every link is busy at once. Over NVLinks that are not a full
+/// mesh, a chunk goes up and down the tree that the TreePacker gives it.
 class ReduceAlgorithm {
  public:
   ReduceAlgorithm(PlanBuilder& builder, const Router& router)
@@ -21,26 +25,25 @@ class ReduceAlgorithm {
     rotating_ = transfers_.front().targets.size() > 1 && !small_;
     mixed_ring_ = rotating_ && router.linked() && !router.connected();
     owners_ = rotating_ ? router.ring().size() : transfers_.size();
+    if (small_) return;
+    nvlinks_ = TreePacker::of(router);
+    rails_ = Rails::of(router);
+    packed_ =
+        nvlinks_ && router.ranks() > 2 && (owners_ > 1 ? !router.uniform() : !nvlinks_->switched());
   }
 
   void plan() {
     const PlanSettings& settings = builder_.settings();
-    // Two chunks per rank: one travels while the other is being reduced. A hop through the host
-    // is two copies, so it takes twice as many to keep the peer links beside it busy.
-    const std::size_t wave =
-        wave_size((mixed_ring_ ? 4 : 2) * router_.ring().size(), settings.limits);
-    const std::uint64_t limit = chunk_limit(wave);
+    const auto [wave, limit, scratch] = choose_wave();
     // A partial result takes at most twice the limit, also where it is four times its chunk.
-    const auto limit_of = [limit](const Chunk& section) {
-      return is_float8(section.dtype) ? limit / 2 : limit;
+    const auto limit_of = [most = limit](const Chunk& section) {
+      return is_float8(section.dtype) ? most / 2 : most;
     };
     std::vector<std::vector<Chunk>> lists;
     for (std::size_t i = 0; i < transfers_.size(); ++i) {
       lists.push_back(cut(transfers_[i].sections, settings.progress.offset(i), limit_of));
     }
-    // Room for a wave's terms and, in place, for the results of two.
-    builder_.graph().set_capacity((builder_.collective().in_place ? 3 : 2) * wave * limit,
-                                  std::min(settings.limits.staging, 2 * wave * limit));
+    builder_.graph().set_capacity(scratch, std::min(settings.limits.staging, 2 * wave * limit));
     const std::vector<Chunk> chunks = interleave(lists);
     for (std::size_t first = 0; first < chunks.size(); first += wave) {
       emit(chunks, first, std::min(first + wave, chunks.size()));
@@ -53,17 +56,53 @@ class ReduceAlgorithm {
     Tree outward;
   };
 
+  /// The chunks that travel together, which make a bucket.
+  struct Wave {
+    std::size_t chunks;
+    std::uint64_t chunk_bytes;
+    std::uint64_t scratch;
+  };
+
   struct Job {
     const Chunk* chunk;
     int owner;
+    const Tree* outward;
     TreeReduction reduction;
     std::optional<TreeBroadcast> broadcast;
   };
 
-  std::uint64_t chunk_limit(std::size_t wave) const {
+  Wave choose_wave() const {
+    // Two chunks per rank: one travels while the other is being reduced. A hop through the host
+    // is two copies, so it takes twice as many to keep the peer links beside it busy.
+    const std::size_t per_rank = mixed_ring_ ? 4 : 2;
+    const Wave wave = wave_of(per_rank);
+    if (!nvlinks_ && !rails_) return wave;
+    // Where the host would fall well behind the links, fewer and larger chunks gain more.
+    const double rate = nvlinks_ ? nvlinks_->rate() : rails_->rate();
+    const double link_time = static_cast<double>(wave.chunk_bytes) / rate;
+    return 1.5 * link_time >= router_.ranks() * issue_time ? wave : wave_of(per_rank / 2);
+  }
+
+  Wave wave_of(std::size_t per_rank) const {
     const Limits& limits = builder_.settings().limits;
-    std::uint64_t limit =
-        std::min({2 * limits.bucket / wave, limits.staging / (2 * wave), largest_copy / 2});
+    const bool in_place = builder_.collective().in_place;
+    const std::size_t chunks = wave_size(per_rank * router_.ring().size(), limits);
+    const std::uint64_t room = 8 * limits.bucket - std::min(limits.reserved, limits.bucket);
+    // Over NVLinks, chunks are as large as the scratch memory allows. A rank holds a wave's terms,
+    // and in place the results of two waves, the second in the room that its terms have left.
+    const std::uint64_t most =
+        nvlinks_ || rails_ ? std::min(room / (in_place ? 2 * chunks + 2 : chunks), largest_copy)
+                           : std::min(2 * limits.bucket / chunks, largest_copy / 2);
+    const std::uint64_t bytes = chunk_size(chunks, most);
+    return {chunks, bytes, std::min(room, (in_place ? 3 : 2) * chunks * bytes)};
+  }
+
+  std::uint64_t chunk_size(std::size_t wave, std::uint64_t limit) const {
+    if (!router_.connected() || transfers_.front().targets.front().rank == host_rank) {
+      // On a rail, only the hops between groups are staged.
+      const std::size_t slots = rails_ ? divide_up(wave, 2) : 2 * wave;
+      limit = std::min(limit, builder_.settings().limits.staging / slots);
+    }
     if (!small_) {
       // Whole waves, so that no rank owns more than its share.
       const std::uint64_t waves = divide_up(bytes_, wave * align_chunk(limit));
@@ -78,43 +117,79 @@ class ReduceAlgorithm {
     return std::max(transfer.targets.front().rank, 0);
   }
 
-  const Trees& trees_for(const Transfer& transfer, int owner) {
-    const auto [entry, fresh] = trees_.try_emplace(owner);
-    if (!fresh) return entry->second;
-    const bool star = small_ || (owners_ > 1 && router_.uniform());
+  /// The way out for a result that only one rank or the host takes, or else `to_all`.
+  const Tree& outward_for(const Transfer& transfer, const Tree& to_all) const {
+    if (transfer.targets.size() > 1) return to_all;
+    return transfer.targets.front().rank == host_rank ? to_host_ : nowhere_;
+  }
+
+  const Trees& trees_for(int owner, std::size_t nth) {
+    std::size_t rail = 0;
+    if (rails_) rail = owners_ > 1 ? rails_->rail_of(owner) : nth % rails_->size();
+    const auto [entry, fresh] = trees_.try_emplace({owner, rail});
     Trees& trees = entry->second;
-    if (star) {
-      trees.inward = router_.shortest(owner, router_.ring());
-    } else {
-      trees.inward = mixed_ring_ ? router_.ring_path(owner) : router_.chain(owner, false);
+    if (!fresh) return trees;
+    if (small_ || (owners_ > 1 && router_.uniform())) {
+      trees.inward = trees.outward = router_.shortest(owner, router_.ring());
+      return trees;
     }
-    if (transfer.targets.size() > 1) {
-      trees.outward = star ? trees.inward : router_.chain(owner, true);
-    } else if (transfer.targets.front().rank == host_rank) {
-      trees.outward = {{owner, host_rank, true}};
-    }
+    const auto inward = [this](const Router& along, int root) {
+      return mixed_ring_ ? along.ring_path(root) : along.chain(root, false);
+    };
+    const auto outward = [this](const Router& along, int root) {
+      // With only one other island, no copy to the host could be shared.
+      Tree chain = along.chain(root, true);
+      return mixed_ring_ && staged_hops(chain) == 1 ? along.ring_path(root) : chain;
+    };
+    trees.inward = rails_ ? rails_->tree(owner, rail, inward) : inward(router_, owner);
+    trees.outward = rails_ ? rails_->tree(owner, rail, outward) : outward(router_, owner);
     return trees;
   }
 
-  /// One bucket. Chunks with different owners go in step; those with the same follow one step
-  /// later.
+  Job make_job(const Chunk& chunk, int owner, const Tree& inward, const Tree& to_all) {
+    const Transfer& transfer = transfers_[chunk.transfer];
+    return {&chunk, owner, &outward_for(transfer, to_all),
+            TreeReduction(builder_, inward, transfer, chunk), std::nullopt};
+  }
+
+  /// One bucket.
   void emit(const std::vector<Chunk>& chunks, std::size_t first, std::size_t last) {
+    packed_ ? emit_packed(chunks, first, last) : emit_in_step(chunks, first, last);
+    for (std::size_t i = first; i < last; ++i) builder_.reduced(chunks[i]);
+    builder_.end_bucket();
+  }
+
+  /// The reduction is the forest's broadcast, played backwards.
+  void emit_packed(const std::vector<Chunk>& chunks, std::size_t first, std::size_t last) {
+    std::vector<TreePacker::Source> sources;
+    for (std::size_t i = first; i < last; ++i)
+      sources.push_back({owner_of(transfers_[chunks[i].transfer], i), chunks[i].bytes});
+    const auto [entry, fresh] = forests_.try_emplace(sources);
+    if (fresh) entry->second = nvlinks_->pack(sources, TreePacker::Order::by_end);
+    const Forest& forest = entry->second;
+    std::vector<Job> jobs;
+    for (std::size_t i = 0; i < sources.size(); ++i)
+      jobs.push_back(
+          make_job(chunks[first + i], sources[i].root, forest.trees[i], forest.trees[i]));
+    for (auto index = forest.order.rbegin(); index != forest.order.rend(); ++index)
+      jobs[*index].reduction.advance();
+    // An owner's kernel comes only now, since it would hold up those of partial results.
+    for (const std::size_t index : forest.order) advance(jobs[index]);
+  }
+
+  /// Chunks with different owners go in step; those with the same follow one step later.
+  void emit_in_step(const std::vector<Chunk>& chunks, std::size_t first, std::size_t last) {
     std::vector<Job> jobs;
     for (std::size_t i = first; i < last; ++i) {
-      const Transfer& transfer = transfers_[chunks[i].transfer];
-      const int owner = owner_of(transfer, i);
-      jobs.push_back(
-          {&chunks[i], owner,
-           TreeReduction(builder_, trees_for(transfer, owner).inward, transfer, chunks[i]),
-           std::nullopt});
+      const int owner = owner_of(transfers_[chunks[i].transfer], i);
+      const Trees& trees = trees_for(owner, i);
+      jobs.push_back(make_job(chunks[i], owner, trees.inward, trees.outward));
     }
     bool busy = true;
     for (std::size_t started = owners_; busy; started += owners_) {
       busy = started < jobs.size();
       for (std::size_t i = 0; i < std::min(started, jobs.size()); ++i) busy |= advance(jobs[i]);
     }
-    for (const Job& job : jobs) builder_.reduced(*job.chunk);
-    builder_.end_bucket();
   }
 
   /// False if the job had nothing left to do.
@@ -123,9 +198,12 @@ class ReduceAlgorithm {
       job.reduction.advance();
       return true;
     }
-    const bool fresh = !job.broadcast;
-    if (fresh) job.broadcast = begin_broadcast(job);
-    if (job.broadcast->done()) return fresh;
+    if (!job.broadcast) {
+      job.broadcast = begin_broadcast(job);
+      // Two ranks have one link, where the result would hold up the next chunk's term.
+      if (job.broadcast->done() || router_.ranks() == 2) return true;
+    }
+    if (job.broadcast->done()) return false;
     job.broadcast->advance();
     return true;
   }
@@ -136,7 +214,7 @@ class ReduceAlgorithm {
     const FlatLayout& output = transfer.targets[transfer.targets.size() > 1 ? job.owner : 0];
     Buffer result = output.rank == job.owner ? builder_.destination(output, chunk)
                                              : builder_.graph().acquire(job.owner, chunk.bytes);
-    const Tree& outward = trees_for(transfer, job.owner).outward;
+    const Tree& outward = *job.outward;
     if (!outward.empty()) result.sum = builder_.sum_at({&outward, job.owner}, chunk);
     job.reduction.finish(result);
     return {builder_, outward, transfer.targets, chunk, job.reduction.payload(), result};
@@ -150,7 +228,14 @@ class ReduceAlgorithm {
   bool rotating_ = false;
   bool mixed_ring_ = false;  // The ring mixes peer copies with hops through the host.
   std::size_t owners_ = 1;
-  std::map<int, Trees> trees_;  // By owner.
+  std::optional<TreePacker> nvlinks_;
+  bool packed_ = false;
+  std::optional<Rails> rails_;
+  // The addresses of trees and hops are the keys of their checksums, so all are kept.
+  std::map<std::pair<int, std::size_t>, Trees> trees_;  // By owner and rail.
+  std::map<std::vector<TreePacker::Source>, Forest> forests_;
+  Tree to_host_{{0, host_rank, true}};
+  Tree nowhere_;
 };
 
 }  // namespace dp::detail
