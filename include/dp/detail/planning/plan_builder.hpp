@@ -128,7 +128,10 @@ class PlanBuilder {
   /// Leaves out the collective's local copy to this address, because another step makes it.
   void omit_local(std::uintptr_t target) { omitted_.insert(target); }
 
-  /// Ends a bucket. Its commit waits until the next bucket is issued, so that the GPUs have work
+  /// Commits the previous bucket now, which frees its scratch memory for the one under way.
+  void commit() { unpack(std::exchange(gated_, {}), gate_); }
+
+  /// Ends a bucket. Its commit waits until the next bucket is under way, so that the GPUs have work
   /// while the host waits at the gate.
   void end_bucket() {
     if (verifier_) verifier_->launch(checked_at_once);
@@ -255,8 +258,6 @@ class PlanBuilder {
       ++std::get<GateStep>(graph_.at(gate).action).commits;
     }
   }
-
-  void commit() { unpack(std::exchange(gated_, {}), gate_); }
 
   int add_gate() {
     GateStep action = verifier_ ? verifier_->finish_gate() : GateStep();

@@ -89,10 +89,12 @@ class ReduceAlgorithm {
     const std::size_t chunks = wave_size(per_rank * router_.ring().size(), limits);
     const std::uint64_t room = 8 * limits.bucket - std::min(limits.reserved, limits.bucket);
     // Over NVLinks, chunks are as large as the scratch memory allows. A rank holds a wave's terms,
-    // and in place the results of two waves, the second in the room that its terms have left.
-    const std::uint64_t most =
-        nvlinks_ || rails_ ? std::min(room / (in_place ? 2 * chunks + 2 : chunks), largest_copy)
-                           : std::min(2 * limits.bucket / chunks, largest_copy / 2);
+    // and in place also the previous wave's results. Rails commit those only at the wave's end.
+    std::size_t blocks = chunks;
+    if (in_place) blocks += rails_ ? chunks + 2 : chunks - divide_up(chunks, router_.ring().size());
+    const std::uint64_t most = nvlinks_ || rails_
+                                   ? std::min(room / blocks, largest_copy)
+                                   : std::min(2 * limits.bucket / chunks, largest_copy / 2);
     const std::uint64_t bytes = chunk_size(chunks, most);
     return {chunks, bytes, std::min(room, (in_place ? 3 : 2) * chunks * bytes)};
   }
@@ -115,12 +117,6 @@ class ReduceAlgorithm {
   int owner_of(const Transfer& transfer, std::size_t nth) const {
     if (rotating_) return router_.ring()[nth % owners_];
     return std::max(transfer.targets.front().rank, 0);
-  }
-
-  /// The way out for a result that only one rank or the host takes, or else `to_all`.
-  const Tree& outward_for(const Transfer& transfer, const Tree& to_all) const {
-    if (transfer.targets.size() > 1) return to_all;
-    return transfer.targets.front().rank == host_rank ? to_host_ : nowhere_;
   }
 
   const Trees& trees_for(int owner, std::size_t nth) {
@@ -148,24 +144,28 @@ class ReduceAlgorithm {
 
   Job make_job(const Chunk& chunk, int owner, const Tree& inward, const Tree& to_all) {
     const Transfer& transfer = transfers_[chunk.transfer];
-    return {&chunk, owner, &outward_for(transfer, to_all),
-            TreeReduction(builder_, inward, transfer, chunk), std::nullopt};
+    const Tree* outward = &to_all;
+    if (transfer.targets.size() == 1)
+      outward = transfer.targets.front().rank == host_rank ? &to_host_ : &nowhere_;
+    return {&chunk, owner, outward, TreeReduction(builder_, inward, transfer, chunk), std::nullopt};
   }
 
   /// One bucket.
   void emit(const std::vector<Chunk>& chunks, std::size_t first, std::size_t last) {
-    packed_ ? emit_packed(chunks, first, last) : emit_in_step(chunks, first, last);
+    nvlinks_&& packed_ ? emit_packed(*nvlinks_, chunks, first, last)
+                       : emit_in_step(chunks, first, last);
     for (std::size_t i = first; i < last; ++i) builder_.reduced(chunks[i]);
     builder_.end_bucket();
   }
 
   /// The reduction is the forest's broadcast, played backwards.
-  void emit_packed(const std::vector<Chunk>& chunks, std::size_t first, std::size_t last) {
+  void emit_packed(const TreePacker& packer, const std::vector<Chunk>& chunks, std::size_t first,
+                   std::size_t last) {
     std::vector<TreePacker::Source> sources;
     for (std::size_t i = first; i < last; ++i)
       sources.push_back({owner_of(transfers_[chunks[i].transfer], i), chunks[i].bytes});
     const auto [entry, fresh] = forests_.try_emplace(sources);
-    if (fresh) entry->second = nvlinks_->pack(sources, TreePacker::Order::by_end);
+    if (fresh) entry->second = packer.pack(sources, TreePacker::Order::by_end);
     const Forest& forest = entry->second;
     std::vector<Job> jobs;
     for (std::size_t i = 0; i < sources.size(); ++i)
@@ -199,6 +199,8 @@ class ReduceAlgorithm {
       return true;
     }
     if (!job.broadcast) {
+      // This wave's results need the room, and the links have its terms to carry meanwhile.
+      if (nvlinks_) builder_.commit();
       job.broadcast = begin_broadcast(job);
       // Two ranks have one link, where the result would hold up the next chunk's term.
       if (job.broadcast->done() || router_.ranks() == 2) return true;
@@ -229,7 +231,7 @@ class ReduceAlgorithm {
   bool mixed_ring_ = false;  // The ring mixes peer copies with hops through the host.
   std::size_t owners_ = 1;
   std::optional<TreePacker> nvlinks_;
-  bool packed_ = false;
+  bool packed_ = false;  // The packer gives the trees, and not only the size of the chunks.
   std::optional<Rails> rails_;
   // The addresses of trees and hops are the keys of their checksums, so all are kept.
   std::map<std::pair<int, std::size_t>, Trees> trees_;  // By owner and rail.
