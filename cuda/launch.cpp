@@ -87,7 +87,7 @@ Status load_kernels() {
 
 Status CudaDriver::load_protocol(Device device, unsigned& blocks) {
   std::vector<const void*> kernels{protocol_kernel(protocol::Kernel::packets, 1)};
-  for (auto which = 0; which <= static_cast<int>(protocol::Kernel::scale); ++which) {
+  for (auto which = 0; which <= static_cast<int>(protocol::Kernel::local); ++which) {
     kernels.push_back(
         protocol_kernel(static_cast<protocol::Kernel>(which), protocol::most_segments));
   }

@@ -169,8 +169,8 @@ const void* protocol_kernel(Kernel which, unsigned segments) noexcept {
       return address_of<Kernel::guard>();
     case Kernel::network:
       return address_of<Kernel::network>();
-    case Kernel::scale:
-      return address_of<Kernel::scale>();
+    case Kernel::local:
+      return address_of<Kernel::local>();
     default:
       return address_of<Kernel::exchange>();
   }

@@ -19,6 +19,7 @@
 namespace dp {
 namespace detail {
 class StreamGroup;
+struct CommunicatorAccess;
 struct PreparedState;
 }  // namespace detail
 
@@ -230,6 +231,22 @@ class Communicator {
   }
   PreparedCall prepare_all_to_all(const TensorList& inputs, const TensorList& outputs) const;
 
+  // These two are for small values on the host, such as a loss. They wait for every rank, so each
+  // needs a thread or a process of its own. All ranks call them at the same place among their
+  // calls.
+
+  /// Every rank's value, in rank order.
+  template <class T>
+  std::vector<T> host_all_gather(const T& value) const {
+    static_assert(std::is_trivially_copyable_v<T> && !std::is_same_v<T, bool>,
+                  "the value travels as its bytes, into a std::vector; for a bool, pass an int");
+    std::vector<T> values(size(), value);
+    gather_bytes("dp::Communicator::host_all_gather", &value, values.data(), sizeof value);
+    return values;
+  }
+  /// It reduces in rank order, so all ranks get the same bits.
+  double host_all_reduce(double value, Reduction reduction = Reduction::sum) const;
+
   /// Throws the Communicator's error, if it has failed. It neither waits nor releases the stream.
   void check() const;
   /// Waits for this rank's calls, apart from those in graphs. If the Communicator has failed, it
@@ -260,12 +277,14 @@ class Communicator {
   Report report() const;
 
  private:
+  friend struct detail::CommunicatorAccess;
   using Kind = detail::CollectiveKind;
 
   Communicator(std::shared_ptr<detail::StreamGroup> group, int rank)
       : group_(std::move(group)), rank_(rank) {}
 
   detail::StreamGroup& group() const;
+  void gather_bytes(const char* call, const void* mine, void* all, std::size_t bytes) const;
   void enqueue(const detail::Call& call, int root, Stream stream) const;
   PreparedCall prepare(const detail::Call& call, int root) const;
   PreparedCall prepare_messages(Kind kind, const std::vector<Message>& sends,
@@ -283,5 +302,12 @@ struct Communicator::Shrunk {
   /// counts, and messages do not. The outputs of later calls are undefined.
   std::uint64_t completed;
 };
+
+/// The numbers of the samples that this rank takes of a data set, shuffled if there is a `seed`.
+/// All ranks give the same seed, such as the epoch. They take turns through the data set, so their
+/// Nth batches together are the same samples on any number of ranks. All get equally many, for
+/// which the first few are taken again at the end.
+std::vector<std::int64_t> share_of(std::int64_t samples, const Communicator& communicator,
+                                   std::optional<std::uint64_t> seed = std::nullopt);
 
 }  // namespace dp

@@ -9,6 +9,7 @@
 
 #include "dp/detail/modules/module_factory.hpp"
 #include "dp/detail/modules/pointee_iterator.hpp"
+#include "dp/replica.hpp"
 #include "dp/replicator.hpp"
 #include "dp/visitor.hpp"
 

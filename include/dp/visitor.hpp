@@ -17,7 +17,8 @@ namespace dp {
 /// A place in a module that refers to a tensor: what it refers to now, and how to change that.
 class Slot {
  public:
-  /// The tensor's memory lasts as long as the Replicas, or as long as a copy of the tensor.
+  /// The tensor's memory lasts as long as the Replicas or Replica, or as long as a copy of the
+  /// tensor.
   using Rebind = std::function<void(const Tensor&)>;
 
   // NOLINTBEGIN(google-explicit-constructor): a member stands for its slot.
@@ -70,8 +71,9 @@ class Visitor;
 
 namespace detail {
 
-/// A tensor is a value, which sync() carries, or a gradient.
-enum class Role : std::uint8_t { value, gradient };
+/// A tensor is a value, which sync() carries, or a gradient. A buffer is a value that is no
+/// parameter, so replicas may differ in it.
+enum class Role : std::uint8_t { value, gradient, buffer };
 
 template <class M, class = void>
 inline constexpr bool visits_itself = false;
@@ -113,14 +115,16 @@ class Visitor {
   Visitor& operator=(const Visitor&) = delete;
   virtual ~Visitor() = default;
 
-  void parameter(std::string_view name, const Slot& value) { buffer(name, value); }
+  void parameter(std::string_view name, const Slot& value) {
+    on_tensor(detail::Role::value, name, value);
+  }
   /// While the source's gradient is empty or null, the parameter counts as frozen.
   void parameter(std::string_view name, const Slot& value, const Slot& gradient) {
-    buffer(name, value);
+    parameter(name, value);
     on_tensor(detail::Role::gradient, name, gradient);
   }
   void buffer(std::string_view name, const Slot& value) {
-    on_tensor(detail::Role::value, name, value);
+    on_tensor(detail::Role::buffer, name, value);
   }
 
   /// Visits a module inside this one. Its tensors' names start with `name` and a dot.

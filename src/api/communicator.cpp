@@ -3,6 +3,7 @@
 #include "dp/detail/api/stream_calls.hpp"
 #include "dp/detail/group/stream_group.hpp"
 #include "dp/detail/processes/launcher.hpp"
+#include "dp/detail/values/arithmetic.hpp"
 #include "dp/detail/values/host_memory.hpp"
 #include "probe/probe_in_child.hpp"
 
@@ -170,6 +171,39 @@ PreparedCall Communicator::prepare_all_to_all(const TensorList& inputs,
     const std::vector<Message> sends = messages(inputs, "inputs");
     return prepare_messages(Kind::all_to_all, sends, messages(outputs, "outputs"), call, "inputs",
                             "outputs");
+  });
+}
+
+void Communicator::gather_bytes(const char* call, const void* mine, void* all,
+                                std::size_t bytes) const {
+  as_communicator_call([&] { group().all_gather(call, rank_, mine, all, bytes); });
+}
+
+double Communicator::host_all_reduce(double value, Reduction reduction) const {
+  constexpr const char* call = "dp::Communicator::host_all_reduce";
+  if (reduction > Reduction::max) throw InvalidArgument(call, "reduction", "is no dp::Reduction");
+  return as_communicator_call([&] {
+    struct Posted {
+      double value;
+      std::uint64_t reduction;
+    };
+    const Posted own{value, static_cast<std::uint64_t>(reduction)};
+    std::vector<Posted> all(size());
+    gather_bytes(call, &own, all.data(), sizeof own);
+    double result = all[0].value;
+    for (int rank = 1; rank < size(); ++rank) {
+      if (all[rank].reduction != all[0].reduction)
+        throw Mismatch(call, rank, "gave another reduction than rank 0");
+      const double next = all[rank].value;
+      if (reduction == Reduction::min) {
+        result = detail::min_of(result, next);
+      } else if (reduction == Reduction::max) {
+        result = detail::max_of(result, next);
+      } else {
+        result = reduction == Reduction::product ? result * next : result + next;
+      }
+    }
+    return reduction == Reduction::mean ? result / size() : result;
   });
 }
 

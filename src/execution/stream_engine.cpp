@@ -143,7 +143,7 @@ const char* StreamEngine::launch_parts(int rank, const LaunchPlan& plan, Queue q
     const auto launch_as = [&](protocol::Kernel kernel) {
       launch.arguments.kernel = kernel;
       launched(driver().launch(queue, launch), queue, call);
-      if (kernel == protocol::Kernel::scale) return;
+      if (kernel == protocol::Kernel::local) return;
       if (route == nullptr || kernel == protocol::Kernel::network)
         route = routes.at(static_cast<std::size_t>(kernel));
     };

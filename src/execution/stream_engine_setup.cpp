@@ -209,13 +209,13 @@ void StreamEngine::gather(const LaunchLimits& limits, const void* mine, void* al
   const int rank = network_ ? network_->layout().rank : local(0);
   // No event is recorded behind it, so later calls must wait here.
   const std::lock_guard lock(orders_[local(0)].mutex);
-  Memory buffer;
   try {
-    buffer = memory_->allocate(Device::host(), devices_.size() * bytes);
-    std::byte* const share = buffer.data() + rank * bytes;
+    if (gathered_.bytes() < devices_.size() * bytes)
+      gathered_ = memory_->allocate(Device::host(), devices_.size() * bytes);
+    std::byte* const share = gathered_.data() + rank * bytes;
     std::memcpy(share, mine, bytes);
     LaunchPlan plan = plan_collective(limits, network(), CollectiveKind::all_gather, Reduction::sum,
-                                      0, {{share, buffer.data(), DType::uint8, bytes}});
+                                      0, {{share, gathered_.data(), DType::uint8, bytes}});
     plan.parts.back().launch.arguments.ends_call = 0;
     follow_earlier_calls(local(0), own_queue_, false, communicator_call);
     launch_parts(local(0), plan, own_queue_, true, communicator_call);
@@ -223,7 +223,7 @@ void StreamEngine::gather(const LaunchLimits& limits, const void* mine, void* al
     fail(std::current_exception());
   }
   synchronize(rank, own_queue_.stream);
-  std::memcpy(all, buffer.data(), devices_.size() * bytes);
+  std::memcpy(all, gathered_.data(), devices_.size() * bytes);
 }
 
 void StreamEngine::connect(const AllRanks& all, Machines machines) {

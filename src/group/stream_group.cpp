@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 
 namespace dp::detail {
+namespace {
+constexpr const char* split_call = "dp::Communicator::split";
+}
 
 std::vector<int> StreamGroup::ranks_of_color(const std::vector<Choice>& choices, int color) {
   std::vector<int> ranks;
@@ -31,23 +35,44 @@ std::vector<StreamGroup::Member> StreamGroup::split(const std::vector<Choice>& c
 }
 
 StreamGroup::Member StreamGroup::split(int rank, Choice choice) {
-  constexpr const char* call = "dp::Communicator::split";
   engine_.check();
   if (engine_.network() != nullptr) return split_machines(choice);
   if (ProcessGroup* processes = engine_.processes()) return split_processes(*processes, choice);
+  const auto work = [this](Meeting& meeting) {
+    std::vector<Choice> choices(meeting.posts.size());
+    std::memcpy(choices.data(), meeting.gathered.data(), meeting.gathered.size());
+    meeting.members = split(choices);
+  };
+  return std::move(meet(split_call, rank, &choice, sizeof choice, work)->members[rank]);
+}
+
+void StreamGroup::all_gather(const char* call, int rank, const void* mine, void* all,
+                             std::size_t bytes) {
+  engine_.check();
+  if (engine_.processes() != nullptr) return engine_.all_gather(mine, all, bytes);
+  const std::shared_ptr<Meeting> meeting = meet(call, rank, mine, bytes, [](Meeting&) {});
+  std::memcpy(all, meeting->gathered.data(), meeting->gathered.size());
+}
+
+std::shared_ptr<StreamGroup::Meeting> StreamGroup::meet(const char* call, int rank,
+                                                        const void* mine, std::size_t bytes,
+                                                        const std::function<void(Meeting&)>& work) {
   const DeviceList& devices = engine_.engine().ranks();
   const Duration limit = engine_.engine().options().caller_timeout;
   const auto deadline = std::chrono::steady_clock::now() + limit;
   std::unique_lock lock(mutex_);
-  if (!meeting_) (meeting_ = std::make_shared<Meeting>())->choices.resize(devices.size());
-  const std::shared_ptr<Meeting> meeting = meeting_;
-  auto& choices = meeting->choices;
-  if (choices[rank])
-    throw InvalidArgument(call, "this rank", "is in a split already, on another thread");
-  choices[rank] = choice;
-  const auto leave = gsl::finally([&] { choices[rank].reset(); });
+  if (!meeting_) (meeting_ = std::make_shared<Meeting>())->posts.resize(devices.size());
+  std::shared_ptr<Meeting> meeting = meeting_;
+  auto& posts = meeting->posts;
+  if (posts[rank]) {
+    throw InvalidArgument(
+        call, "this rank",
+        "is in " + std::string(posts[rank].value().call) + " already, on another thread");
+  }
+  posts[rank] = {call, std::string(static_cast<const char*>(mine), bytes)};
+  const auto leave = gsl::finally([&post = posts[rank]] { post.reset(); });
   const auto first_absent = [&] {
-    return std::find(choices.begin(), choices.end(), std::nullopt) - choices.begin();
+    return std::find(posts.begin(), posts.end(), std::nullopt) - posts.begin();
   };
 
   if (first_absent() == static_cast<std::ptrdiff_t>(devices.size())) {
@@ -55,9 +80,17 @@ StreamGroup::Member StreamGroup::split(int rank, Choice choice) {
     meeting_.reset();
     lock.unlock();
     try {
-      std::vector<Choice> all;
-      for (const std::optional<Choice>& each : choices) all.push_back(each.value());
-      meeting->members = split(all);
+      const auto text = [](const Meeting::Post& post) {
+        return std::string(post.call) + " with " + std::to_string(post.bytes.size()) + " bytes";
+      };
+      const Meeting::Post& first = posts.front().value();
+      for (int each = 0; each < static_cast<int>(posts.size()); ++each) {
+        const Meeting::Post& post = posts[each].value();
+        if (post.call != first.call || post.bytes.size() != first.bytes.size())
+          throw Mismatch(call, each, "called " + text(post) + ", and rank 0 " + text(first));
+        meeting->gathered += post.bytes;
+      }
+      work(*meeting);
     } catch (...) {
       meeting->error = std::current_exception();
     }
@@ -71,14 +104,16 @@ StreamGroup::Member StreamGroup::split(int rank, Choice choice) {
     engine_.check();
     if (std::chrono::steady_clock::now() < deadline) continue;
     const std::ptrdiff_t absent = first_absent();
-    throw Timeout(
-        std::string(call) + ": rank " + std::to_string(absent) + " (" + to_string(devices[absent]) +
-            ") did not call it in " + duration_text(limit) +
-            ". One thread that drives all ranks passes all their handles to the static split().",
-        {devices[absent]});
+    throw Timeout(std::string(call) + ": rank " + std::to_string(absent) + " (" +
+                      to_string(devices[absent]) + ") did not call it in " + duration_text(limit) +
+                      (std::string_view(call) == split_call
+                           ? ". One thread that drives all ranks passes all their handles to the "
+                             "static split()."
+                           : ". It waits for all ranks, so each needs a thread of its own."),
+                  {devices[absent]});
   }
   if (meeting->error) std::rethrow_exception(meeting->error);
-  return std::move(meeting->members[rank]);
+  return meeting;
 }
 
 }  // namespace dp::detail

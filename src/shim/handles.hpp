@@ -8,7 +8,7 @@
 #include <mutex>
 #include <utility>
 
-#include "dp/detail/planning/launch_plan.hpp"
+#include "dp/detail/planning/local_plan.hpp"
 #include "shim/clique.hpp"
 #include "shim/reentry.hpp"
 
@@ -21,7 +21,7 @@ class Handle {
   using Make = std::function<Member(const std::function<void()>&)>;
   /// A reduction that ncclRedOpCreatePreMulSum has made.
   struct ScaledSum {
-    Factor factor;
+    Operand factor;
     int type;
   };
 

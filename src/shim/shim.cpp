@@ -184,7 +184,7 @@ void Shim::add_transfer(CallGroup& group, Comm comm, Stream stream, DataCall tra
   const Member& own = handle->member();
   if (dynamic_cast<StreamClique*>(own.clique.get()) == nullptr)
     return group.schedule.add(comm, own, stream, transfer);
-  std::optional<Factor> factor;
+  std::optional<Operand> factor;
   if (is_programs_own(transfer.reduction)) {
     const Handle::ScaledSum sum = handle->reduction(std::exchange(transfer.reduction, 0));
     if (sum.type != transfer.type)

@@ -13,7 +13,7 @@ const Member* StreamCalls::find(Comm comm) const {
 }
 
 void StreamCalls::add(Comm comm, const Member& member, Stream stream, const DataCall& transfer,
-                      std::optional<Factor> factor) {
+                      std::optional<Operand> factor) {
   const auto found = std::find_if(runs_.rbegin(), runs_.rend(),
                                   [comm](const Run& each) { return each.comm == comm; });
   Run& run = found != runs_.rend() ? *found : runs_.emplace_back(Run{comm, member});

@@ -17,7 +17,7 @@ class StreamCalls {
   const Member* find(Comm comm) const;
   /// With a `factor` the call is a sum.
   void add(Comm comm, const Member& member, Stream stream, const DataCall& transfer,
-           std::optional<Factor> factor);
+           std::optional<Operand> factor);
 
   /// Queues them all, and waits for nothing. What is refused by its arguments queues nothing.
   void enqueue();

@@ -49,7 +49,7 @@ class CallPlanner {
   }
 
   /// Multiplies the input into scratch memory and sums that, a part at a time.
-  void add_scaled_sum(const RankCall& call, Factor factor) {
+  void add_scaled_sum(const RankCall& call, Operand factor) {
     flush();
     const Row whole = row_of(call);
     const std::uint64_t shares = protocol::has_input_shares(call.kind) ? ranks_ : 1;
@@ -63,7 +63,7 @@ class CallPlanner {
         inputs.push_back({static_cast<const std::byte*>(whole.input) + share * whole.bytes() + done,
                           scratch_ + share * bytes, call.dtype, elements});
       }
-      add_scaling(plan, inputs, factor);
+      add_local(plan, protocol::LocalStep::scale, inputs, factor);
       auto* const output = static_cast<std::byte*>(whole.output);
       const LaunchPlan sum = plan_collective(
           engine_.limits(), engine_.network(), call.kind, Reduction::sum, call.peer,
@@ -113,7 +113,7 @@ class CallPlanner {
     plans_.push_back(plan_collective(engine_.limits(), engine_.network(), first_->kind,
                                      divides(*first_) ? Reduction::sum : first_->reduction,
                                      first_->peer, std::exchange(rows_, {})));
-    add_scaling(plans_.back(), outputs, {}, ranks_);
+    add_local(plans_.back(), protocol::LocalStep::scale, outputs, {}, ranks_);
     used_ = {};
   }
 

@@ -5,11 +5,12 @@
 
 #include "dp/detail/execution/stream_engine.hpp"
 #include "dp/detail/group/rank_call.hpp"
+#include "dp/detail/planning/local_plan.hpp"
 
 namespace dp::detail::shim {
 
 /// By a sum's position among its rank's calls, what its input is multiplied by.
-using Factors = std::map<std::size_t, Factor>;
+using Factors = std::map<std::size_t, Operand>;
 
 /// How much memory plan_calls needs for each rank. All ranks get the same answer.
 std::uint64_t scratch_bytes(const StreamEngine& engine);

@@ -9,7 +9,7 @@ set(folders_of_front_ends command diagnosis formats hooks shim torch)
 # The other public headers are values.
 set(headers_of_driver sim)
 set(headers_of_api communicator devices flatten mpi operation rank replicator tensor)
-set(headers_of_modules replicate visitor)
+set(headers_of_modules replica replicate visitor)
 set(headers_of_front_ends diagnose dlpack dp torch)
 set(light_headers api/call modules/any_replicas modules/module_factory modules/pointee_iterator
     values/collective_kind values/dlpack_types values/extents values/moved_from)

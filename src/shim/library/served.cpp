@@ -256,7 +256,7 @@ DP_NCCL_EXPORT(Result, ncclRedOpCreatePreMulSum,
   const auto own = [&](Shim& self) -> std::optional<Result> {
     const std::shared_ptr<Handle> handle = self.owner_of_reductions(comm);
     if (!handle) return std::nullopt;
-    Factor factor{required(scalar)};
+    Operand factor{required(scalar)};
     const std::size_t bytes = size_of(dtype_of(type));
     if (residence == scalar_on_host)
       std::memcpy(&factor.bits, std::exchange(factor.address, nullptr), bytes);

@@ -113,6 +113,7 @@ class StreamEngine {
   std::unique_ptr<Watchdog> watchdog_;
   Queue own_queue_{};  // dp's stream for this process's first rank.
   std::deque<Order> orders_;
+  Memory gathered_;  // It is kept, since pinning and freeing take far longer than a small gather.
   Bytes probed_bytes_{};
   std::shared_ptr<void> watch_;
 };

@@ -5,14 +5,16 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "dp/detail/execution/stream_engine.hpp"
 
 namespace dp::detail {
 
-/// The ranks behind some Communicator handles: their engine, and the place where their threads meet
-/// to split. Any thread may call it.
+/// The ranks behind some Communicator handles: their engine, and the place where their threads
+/// meet. Any thread may call it.
 class StreamGroup {
  public:
   /// Where a rank wants to go in a split. A negative color is nowhere.
@@ -49,18 +51,30 @@ class StreamGroup {
   /// The same for a thread per rank. It waits for the others, and the last to come does the work.
   Member split(int rank, Choice choice);
 
+  /// Puts the `bytes` at `mine` of every rank into `all`, and waits for the others. There is at
+  /// least one byte.
+  void all_gather(const char* call, int rank, const void* mine, void* all, std::size_t bytes);
+
   /// Ends this group, and makes one of the processes that call it too.
   Member shrink(int rank, ProcessGroup::Survivors& survivors);
 
  private:
   struct Meeting {
-    std::vector<std::optional<Choice>> choices;
-    bool complete = false;  ///< All have come, so none may leave.
+    struct Post {
+      std::string_view call;
+      std::string bytes;
+    };
+    std::vector<std::optional<Post>> posts;  ///< By rank.
+    bool complete = false;                   ///< All have come, so none may leave.
     bool done = false;
+    std::string gathered;
     std::vector<Member> members;
     std::exception_ptr error;
   };
 
+  /// Waits for every rank's thread. The last to come gathers their bytes and runs `work`.
+  std::shared_ptr<Meeting> meet(const char* call, int rank, const void* mine, std::size_t bytes,
+                                const std::function<void(Meeting&)>& work);
   Member split_processes(ProcessGroup& processes, Choice choice);
   Member split_machines(Choice choice);
   /// Joins `ranks` of this group's processes, in that order, unless one of them goes first.

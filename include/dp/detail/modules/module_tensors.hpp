@@ -33,7 +33,8 @@ void visit_with(const ModuleVisit& module, Role role, OnTensor tensor, OnDevice 
   struct Callbacks final : Visitor {
     Callbacks(Role of, OnTensor& t, OnDevice& d) : role(of), tensor(t), device(d) {}
     void on_tensor(Role of, std::string_view name, const Slot& slot) override {
-      if (of == role) tensor([&] { return full_name(name); }, slot);
+      if ((of == Role::buffer ? Role::value : of) == role)
+        tensor([&] { return full_name(name); }, slot);
     }
     void on_device(Device& member) override { device(member); }
 

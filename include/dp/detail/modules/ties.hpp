@@ -75,6 +75,15 @@ class Ties {
   /// Where the tensors lie; the host if there is none.
   Device device() const { return empty() ? Device::host() : source_[owners_[0]].tensor.device(); }
 
+  /// Positions in source(), ascending.
+  const std::vector<std::size_t>& owners() const noexcept { return owners_; }
+  /// Tensor i is present.
+  std::size_t owner_of(std::size_t i) const { return owner_[i]; }
+  /// The position in owners() of its owner.
+  std::size_t owner_number(std::size_t i) const {
+    return std::lower_bound(owners_.begin(), owners_.end(), owner_[i]) - owners_.begin();
+  }
+
   std::vector<std::string> owner_names() const {
     std::vector<std::string> names;
     for (const std::size_t i : owners_) names.push_back(source_[i].name);
@@ -91,8 +100,7 @@ class Ties {
     Bindings all(source_.size());
     for (std::size_t i = 0; i < source_.size(); ++i) {
       if (!source_[i].present()) continue;
-      const auto position = std::lower_bound(owners_.begin(), owners_.end(), owner_[i]);
-      const Tensor& owner = arena[position - owners_.begin()];
+      const Tensor& owner = arena[owner_number(i)];
       all[i] = Tensor(place(i, owner), owner.storage());
     }
     return all;

@@ -203,48 +203,6 @@ class CollectivePlanner {
   protocol::Arguments common_{};
 };
 
-/// A number of a tensor's dtype: in memory that the GPU reads when the call runs, or else as bits.
-struct Factor {
-  const void* address = nullptr;
-  std::uint64_t bits = 0;
-};
-
-/// Appends the launches that multiply each row by the factor, or with a `divisor` divide it by
-/// that. The rows have one dtype. They must be part of a plan that also has a collective.
-inline void add_scaling(LaunchPlan& plan, const std::vector<Row>& rows, Factor factor,
-                        int divisor = 0) {
-  constexpr std::uint64_t vectors_per_block = 4096;
-  for (auto row = rows.begin(); row != rows.end();) {
-    auto& [call, segments] = plan.parts.emplace_back().launch;
-    call.kernel = protocol::Kernel::scale;
-    call.dtype = row->dtype;
-    call.element_bytes = static_cast<std::uint8_t>(size_of(row->dtype));
-    call.reduction = divisor != 0 ? Reduction::mean : Reduction::product;
-    call.divisor = static_cast<std::uint16_t>(divisor);
-    for (; row != rows.end() && call.segment_count < protocol::most_segments - 1 &&
-           call.vectors <= UINT32_MAX;
-         ++row) {
-      segments.at(call.segment_count++) = {reinterpret_cast<std::uintptr_t>(row->input),
-                                           reinterpret_cast<std::uintptr_t>(row->output),
-                                           row->bytes(),
-                                           0,
-                                           static_cast<std::uint32_t>(call.vectors),
-                                           0,
-                                           0};
-      call.vectors += protocol::vectors_in(row->bytes());
-    }
-    segments.at(call.segment_count++) = {reinterpret_cast<std::uintptr_t>(factor.address),
-                                         0,
-                                         call.element_bytes,
-                                         factor.bits,
-                                         0,
-                                         0,
-                                         0};
-    call.blocks = static_cast<std::uint32_t>(std::clamp<std::uint64_t>(
-        divide_up(call.vectors, vectors_per_block), 1, LaunchLimits::most_blocks));
-  }
-}
-
 inline protocol::Segment segment_of_message(const Row& message, std::uint32_t position) {
   const protocol::Signature signature{CollectiveKind::send, message.dtype, Reduction::sum, 0,
                                       message.elements};

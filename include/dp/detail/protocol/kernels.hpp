@@ -1,10 +1,10 @@
 #pragma once
 
+#include "dp/detail/protocol/local_steps.hpp"
 #include "dp/detail/protocol/nccl_guard.hpp"
 #include "dp/detail/protocol/network_steps.hpp"
 #include "dp/detail/protocol/packet_route.hpp"
 #include "dp/detail/protocol/piece_route.hpp"
-#include "dp/detail/protocol/scale.hpp"
 
 // The protocol's kernels, as each thread of a block runs them. nvcc and the simulator both compile
 // this source, each with its own Block, which has:
@@ -143,8 +143,8 @@ DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void run_kernel(Block& block, Shared& sh
                                                         const Segment* segments) {
   if constexpr (Which == Kernel::exchange) {
     run_exchange(block, shared, call, segments);
-  } else if constexpr (Which == Kernel::scale) {
-    run_scale(block, call, segments);
+  } else if constexpr (Which == Kernel::local) {
+    LocalSteps<Block>(block, call, segments).run();
   } else {
     run_collective<Which>(block, shared, call, segments);
   }

@@ -58,7 +58,7 @@ struct Segment {
   std::uint64_t output;  ///< The same.
   std::uint64_t bytes;
   /// In a collective, the bytes from one rank's share to the next. In an exchange, the message's
-  /// encoded Signature. In a factor that has no address, its bits.
+  /// encoded Signature. In an operand that has no address, its bits.
   std::uint64_t stride_or_call;
   /// In a collective, the number of its first vector. In an exchange, its queue: the messages of a
   /// queue go to one peer or come from one, in order.
@@ -74,8 +74,22 @@ enum class Kernel : std::uint8_t {
   guard,     ///< Runs behind it.
   exchange,  ///< Sends and receives.
   network,   ///< A NetworkStep.
-  scale,     ///< Multiplies or divides a rank's own tensors.
+  local,     ///< A LocalStep.
 };
+
+/// What a GPU does to its rank's own tensors.
+enum class LocalStep : std::uint8_t {
+  scale,     ///< Multiplies by the operand, a number of the dtype; or divides by the divisor.
+  multiply,  ///< Multiplies floats by the operand's bits, which are a double's.
+  zero,
+  /// These two take one aligned segment of whole pairs of vectors, whose bytes are those of the
+  /// float32 side.
+  narrow,
+  widen,
+  squares,   ///< Adds the squares of floats to the doubles at the operand, one for each warp.
+  checksum,  ///< Adds each segment's to the word that is its output.
+};
+inline constexpr unsigned most_local_warps = 16;  ///< In a block.
 
 /// What a GPU does for a call across machines, apart from meeting the others of its own.
 enum class NetworkStep : std::uint8_t { pack, unpack, reduce, write_headers, check_headers };
@@ -119,6 +133,7 @@ struct Arguments {
   std::uint8_t fresh_links;   ///< Packets too read Control::links, as pieces always do.
   std::uint8_t through_host;  ///< As in LaunchLimits.
   std::uint16_t divisor;      ///< Of a mean, or 0 for the number of ranks.
+  LocalStep local_step;
   NetworkArguments network;
 };
 
