@@ -20,7 +20,7 @@ struct ReplicaState;
 struct ReplicaOptions {
   /// Gradients are reduced in buckets of about this size.
   std::uint64_t bucket_bytes = std::uint64_t{25} << 20;
-  /// A bucket is reduced as soon as its gradients are ready, and not only after backward.
+  /// From the second step, a bucket is reduced as soon as its gradients are ready.
   bool overlap = true;
   /// Each rank gets the gradients of only a share of the parameters, and updates only that.
   bool shard = false;
@@ -31,13 +31,13 @@ struct ReplicaOptions {
   bool wait = true;
 };
 
-/// The part of a parameter that this rank updates. It may be empty. Both views have one dimension,
-/// and go through the parameter's elements in the order in which they lie in memory.
+/// The part of a parameter that this rank updates. It may be empty. Both tensors have one
+/// dimension, and go through the parameter's elements in the order in which they lie in memory.
 struct Shard {
   std::string name;
-  TensorView values;
-  TensorView gradients;  ///< After reduce_gradients(), their mean over the ranks.
-  std::int64_t first;    ///< How many of the parameter's elements come before it.
+  Tensor values;
+  Tensor gradients;    ///< After reduce_gradients(), their mean over the ranks.
+  std::int64_t first;  ///< How many of the parameter's elements come before it.
 };
 
 /// One rank's module, kept in step with the other ranks' through a Communicator:

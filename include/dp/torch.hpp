@@ -4,4 +4,6 @@
 
 #include "dp/torch/comm.hpp"
 #include "dp/torch/data_parallel.hpp"
+#include "dp/torch/replica.hpp"
 #include "dp/torch/replicate.hpp"
+#include "dp/torch/store.hpp"

@@ -10,6 +10,13 @@ namespace {
 constexpr int misaligned_address = 716;
 constexpr int launch_failure = 719;
 
+std::size_t thread_count(Random& random, const protocol::Arguments& call) {
+  // As on a GPU, a sum of squares must be rounded the same way each time.
+  if (call.kernel == protocol::Kernel::local) return 4;
+  // A lone thread is several times as quick to simulate.
+  return random.one_in(2) ? 1 : 2 + random.below(3);
+}
+
 }  // namespace
 
 ThreadBlock::ThreadBlock(World& world, int gpu, unsigned index,
@@ -21,8 +28,7 @@ ThreadBlock::ThreadBlock(World& world, int gpu, unsigned index,
       loads_early_(!timed_ && world.random.one_in(4)),
       launch_(std::move(launch)),
       shared_(make_shared_memory(world.random)),
-      // A lone thread is several times as quick to simulate.
-      threads_(timed_ || world.random.one_in(2) ? 1 : 2 + world.random.below(3)),
+      threads_(timed_ ? 1 : thread_count(world.random, launch_->arguments)),
       warp_threads_(threads_.size() == 4 ? 2 : 1),
       stores_(world, gpu),
       from_host_bytes_(world.model.sockets()),

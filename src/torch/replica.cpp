@@ -1,63 +1,125 @@
-#include "replica.hpp"
+#include "dp/torch/replica.hpp"
 
+#include <algorithm>
 #include <map>
-#include <utility>
+#include <string>
 
-namespace dp::detail::libtorch {
+#include "dp/detail/driver/fork.hpp"
+#include "dp/detail/values/moved_from.hpp"
+#include "optimizer_state.hpp"
 
-void Replica::bind(const ModuleTree& source, const Snapshot& snapshot, Arena arena,
-                   const char* call) {
-  if (!tree_.current()) tree_ = ModuleTree(module());
-  if (const std::string difference = source.difference(tree_); !difference.empty()) {
-    throw InvalidArgument(call, "a replica", "is unlike the source: its " + difference);
-  }
-  arena_ = std::move(arena);
-  handles_.assign(snapshot.values().size(), {});
-  std::map<const c10::TensorImpl*, std::size_t> value_of;
-  for (std::size_t i = 0; i < source.places().size(); ++i) {
-    const ModuleTree::Place& place = tree_.places()[i];
-    at::Tensor& slot = *place.slot;
-    if (!source.places()[i].slot->defined()) slot = at::Tensor();
-    if (!snapshot.value_at(i)) continue;
-    const std::size_t value = snapshot.value_at(i).value();
+namespace dp {
 
-    const auto taken = value_of.find(slot.unsafeGetTensorImpl());
-    if (taken != value_of.end() && taken->second == value) continue;
-    if (taken != value_of.end() && place.kind != ModuleTree::Kind::member) {
-      throw InvalidArgument(call, "a replica",
-                            "ties " + place.name + " to " + snapshot.values()[taken->second].name +
-                                ", and the source does not");
-    }
-    if (taken == value_of.end() && slot.defined()) {
-      slot.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
-      slot.set_data(arena_.tensors[value]);
-    } else if (handles_[value].empty()) {
-      slot = arena_.tensors[value].variable_data();
-    } else {
-      slot = handles_[value].front();
-      continue;
-    }
-    value_of.emplace(slot.unsafeGetTensorImpl(), value);
-    handles_[value].push_back(slot);
-  }
+using detail::libtorch::HookedReplica;
+
+TorchReplica::TorchReplica(const std::shared_ptr<torch::nn::Module>& module,
+                           const Communicator& communicator, const ReplicaOptions& options)
+    : hooked_(detail::make_leaked_in_child<HookedReplica>(module, communicator, options)) {
+  hooked_->attach();
 }
 
-bool Replica::bound() const {
-  for (std::size_t value = 0; value < handles_.size(); ++value) {
-    for (const at::Tensor& handle : handles_[value]) {
-      if (!handle.is_alias_of(arena_.tensors[value])) return false;
+HookedReplica& TorchReplica::hooked() const {
+  return detail::unless_moved(hooked_, "dp::TorchReplica");
+}
+
+const Communicator& TorchReplica::communicator() const { return hooked().replica().communicator(); }
+
+std::vector<at::Tensor> TorchReplica::parameters() const {
+  std::vector<at::Tensor> all;
+  for (const HookedReplica::Value& value : hooked().values()) {
+    if (!value.buffer) all.push_back(value.trained ? value.updated : value.tensor);
+  }
+  return all;
+}
+
+std::vector<at::Tensor> TorchReplica::parameters(const std::vector<at::Tensor>& some) const {
+  std::map<const c10::TensorImpl*, const HookedReplica::Value*> known;
+  for (const HookedReplica::Value& value : hooked().values())
+    known.emplace(value.tensor.unsafeGetTensorImpl(), &value);
+  std::vector<at::Tensor> chosen;
+  for (const at::Tensor& parameter : some) {
+    const auto found = known.find(parameter.unsafeGetTensorImpl());
+    if (found == known.end()) {
+      detail::ArgumentName{"dp::TorchReplica::parameters", "some"}[chosen.size()].refuse(
+          "is none of the module's parameters");
+    }
+    chosen.push_back(found->second->trained ? found->second->updated : parameter);
+  }
+  return chosen;
+}
+
+void TorchReplica::set_accumulating(bool accumulating) {
+  hooked().replica().set_accumulating(accumulating);
+}
+
+void TorchReplica::reduce_gradients() { hooked().reduce(); }
+
+double TorchReplica::clip_gradients(double max_norm) {
+  hooked().catch_up("dp::TorchReplica::clip_gradients");
+  return hooked().replica().clip_gradients(max_norm, hooked().stream());
+}
+
+void TorchReplica::step(torch::optim::Optimizer& optimizer) {
+  constexpr const char* call = "dp::TorchReplica::step";
+  for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      if (!hooked().sharded() || !HookedReplica::is_trained(parameter)) continue;
+      throw InvalidArgument(call, "optimizer",
+                            "has the module's own parameters, whose gradients are not reduced with "
+                            "sharding. Give it the replica's parameters()");
     }
   }
-  return true;
+  hooked().catch_up(call);
+  optimizer.step();
+  gather_parameters();
 }
 
-// train() also sets a module's children, which come later in the list.
-void Replica::copy_modes(const ModuleTree& source) const {
-  for (std::size_t i = 0; i < source.entries().size(); ++i) {
-    const bool training = source.entries()[i].module->is_training();
-    Module& own = *tree_.entries()[i].module;
-    if (own.is_training() != training) own.train(training);
+void TorchReplica::gather_parameters() {
+  if (!hooked().sharded()) return;
+  hooked().replica().gather_parameters(hooked().stream());
+  // As on one device, a backward pass that saved the old values must fail.
+  for (const HookedReplica::Value* value : hooked().trained())
+    torch::autograd::impl::bump_version(value->tensor);
+}
+
+void TorchReplica::sync(int root) {
+  hooked().check_module("dp::TorchReplica::sync");
+  hooked().replica().sync(root, hooked().stream());
+}
+
+void TorchReplica::sync_buffers() {
+  hooked().check_module("dp::TorchReplica::sync_buffers");
+  hooked().replica().sync_buffers(hooked().stream());
+}
+
+void TorchReplica::check_drift() {
+  hooked().check_module("dp::TorchReplica::check_drift");
+  hooked().replica().check_drift(hooked().stream());
+}
+
+void TorchReplica::save(torch::optim::Optimizer& optimizer,
+                        torch::serialize::OutputArchive& archive, std::optional<int> root) {
+  detail::libtorch::save_state(hooked(), optimizer, archive, root);
+}
+
+void TorchReplica::load(torch::optim::Optimizer& optimizer,
+                        torch::serialize::InputArchive& archive) {
+  detail::libtorch::load_state(hooked(), optimizer, archive);
+}
+
+std::optional<std::uint64_t> TorchReplica::shrink(
+    std::uint64_t steps, const std::vector<torch::optim::Optimizer*>& optimizers) {
+  if (std::count(optimizers.begin(), optimizers.end(), nullptr) != 0)
+    throw InvalidArgument("dp::TorchReplica::shrink", "optimizers", "has a null pointer");
+  const std::optional<std::uint64_t> most = hooked().replica().shrink(steps, {}, hooked().stream());
+  hooked().restart();
+  const std::vector<std::uint64_t> all = communicator().host_all_gather(steps);
+  const auto source = static_cast<int>(std::max_element(all.begin(), all.end()) - all.begin());
+  for (torch::optim::Optimizer* optimizer : optimizers) {
+    most ? detail::libtorch::broadcast_state(hooked(), *optimizer, source)
+         : optimizer->state().clear();
   }
+  return most;
 }
 
-}  // namespace dp::detail::libtorch
+}  // namespace dp

@@ -62,7 +62,7 @@ void ReplicaSet::inspect_source() {
 
 void ReplicaSet::sync() {
   inspect_source();
-  if (!std::all_of(replicas_.begin(), replicas_.end(), std::mem_fn(&Replica::bound))) {
+  if (!std::all_of(replicas_.begin(), replicas_.end(), std::mem_fn(&ModuleCopy::bound))) {
     mark(Stale::tensors);
   }
   // Replicas outlast the caller's modes.
@@ -70,7 +70,7 @@ void ReplicaSet::sync() {
   if (group_) follow_streams();
   if (stale_ >= Stale::tensors) bind();
   if (stale_ >= Stale::links || !links_current()) link();
-  for (const Replica& replica : replicas_) replica.copy_modes(tree_);
+  for (const ModuleCopy& replica : replicas_) replica.copy_modes(tree_);
   follow_versions();
   broadcast_.run(group_.value().native_streams());
 }
@@ -90,7 +90,7 @@ std::shared_ptr<Module> ReplicaSet::build(Device device) const {
 }
 
 /// Binding overwrites a replica's tensors, so they must be nobody else's.
-void ReplicaSet::check_new(const Replica& replica, const std::vector<Replica>& others) const {
+void ReplicaSet::check_new(const ModuleCopy& replica, const std::vector<ModuleCopy>& others) const {
   std::set<const c10::TensorImpl*> taken;
   const auto note = [&](const ModuleTree& tree) {
     for (const ModuleTree::Place& place : tree.places()) {
@@ -98,7 +98,7 @@ void ReplicaSet::check_new(const Replica& replica, const std::vector<Replica>& o
     }
   };
   note(tree_);
-  for (const Replica& other : others) note(other.tree());
+  for (const ModuleCopy& other : others) note(other.tree());
   for (const ModuleTree::Place& place : replica.tree().places()) {
     if (taken.count(place.slot->unsafeGetTensorImpl()) == 0) continue;
     throw InvalidArgument(call_, factory_ ? "factory" : "module",
@@ -132,15 +132,15 @@ void ReplicaSet::bind() {
   const TensorList sources = spans.shared().spans;
   TensorLists targets(devices_.size());
   std::vector<bool> arenas(targets.size(), false);
-  std::vector<Replica> built;
+  std::vector<ModuleCopy> built;
   for (std::size_t rank = 0; rank < devices_.size(); ++rank) {
     // One at a time, so that the source's device holds a single clone.
     if (building) {
-      Replica replica(build(devices_[rank]));
+      ModuleCopy replica(build(devices_[rank]));
       check_new(replica, built);
       built.push_back(std::move(replica));
     }
-    Replica& replica = building ? built.back() : replicas_[rank];
+    ModuleCopy& replica = building ? built.back() : replicas_[rank];
     arenas[rank] = rank != 0 || devices_[rank] != source_device;
     replica.bind(tree_, snapshot_.value(),
                  arenas[rank] ? spans.allocate(devices_[rank]) : spans.shared(), call_);
@@ -176,7 +176,7 @@ void ReplicaSet::link() {
   TensorVector sources;
   TensorTable copies(replicas_.size());
   for (std::size_t i = 0; i < values.size(); ++i) {
-    for (const Replica& replica : replicas_) {
+    for (const ModuleCopy& replica : replicas_) {
       for (const at::Tensor& handle : replica.handles(i)) variable::set_gradient_edge(handle, {});
     }
     if (!values[i].tensor.requires_grad()) continue;
@@ -187,7 +187,7 @@ void ReplicaSet::link() {
     }
   }
   link_copies(group_.value(), sources, copies, bucket_bytes_);
-  for (const Replica& replica : replicas_) {
+  for (const ModuleCopy& replica : replicas_) {
     for (const std::size_t i : with_gradient) {
       const torch::autograd::Edge edge = variable::gradient_edge(replica.handles(i).front());
       for (const at::Tensor& handle : replica.handles(i)) variable::set_gradient_edge(handle, edge);
@@ -204,7 +204,7 @@ void ReplicaSet::follow_streams() {
   mark(Stale::links);
   for (std::size_t i = 0; i < now.size(); ++i) {
     order_after(now[i], streams_[i]);
-    for (const Replica& replica : replicas_) {
+    for (const ModuleCopy& replica : replicas_) {
       const at::Tensor& block = replica.arena().block;
       if (!block.defined() || block.numel() == 0 || block.device() != now[i].device()) continue;
       c10::impl::VirtualGuardImpl(now[i].device_type())
@@ -234,7 +234,7 @@ void ReplicaSet::pull_buffers() {
     throw InvalidArgument(call_, "module", "has had tensors replaced or moved since the last sync");
   }
   const std::vector<Snapshot::Value>& values = snapshot_.value().values();
-  const Replica& first = replicas_.front();
+  const ModuleCopy& first = replicas_.front();
   std::map<at::ScalarType, std::vector<std::size_t>> apart;
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (!values[i].buffer) continue;

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "replica.hpp"
+#include "module_copy.hpp"
 #include "tensor_group.hpp"
 
 namespace dp::detail::libtorch {
@@ -52,7 +52,7 @@ class ReplicaSet {
   void inspect_source();
   bool links_current() const;
   std::shared_ptr<Module> build(Device device) const;
-  void check_new(const Replica& replica, const std::vector<Replica>& others) const;
+  void check_new(const ModuleCopy& replica, const std::vector<ModuleCopy>& others) const;
   void bind();
   void link();
   void follow_streams();
@@ -68,7 +68,7 @@ class ReplicaSet {
   std::optional<Snapshot> snapshot_;
   Stale stale_ = Stale::modules;
 
-  std::vector<Replica> replicas_;
+  std::vector<ModuleCopy> replicas_;
   std::optional<TensorGroup> group_;
   Operation broadcast_;
   StreamList streams_;

@@ -1,6 +1,5 @@
 #include "tensor_group.hpp"
 
-#include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/Event.h>
 
@@ -8,10 +7,6 @@
 
 namespace dp::detail::libtorch {
 namespace {
-
-c10::Stream current_stream(Device device) {
-  return at::accelerator::getCurrentStream(torch_device(device).index());
-}
 
 TensorList views_of(const TensorVector& tensors) {
   TensorList views;
@@ -102,6 +97,16 @@ void TensorGroup::gather(const TensorVector& parts, const at::Tensor& output,
 }
 
 void TensorGroup::reduce(const TensorTable& inputs, const TensorVector& outputs) const {
+  sum(inputs, outputs, false).finish();
+}
+
+TensorGroup::Sum TensorGroup::start_reduce(const TensorTable& inputs,
+                                           const TensorVector& outputs) const {
+  return sum(inputs, outputs, true);
+}
+
+TensorGroup::Sum TensorGroup::sum(const TensorTable& inputs, const TensorVector& outputs,
+                                  bool in_background) const {
   const c10::AutoGradMode no_grad(false);
   TensorVector sums;
   TensorList to;
@@ -133,8 +138,18 @@ void TensorGroup::reduce(const TensorTable& inputs, const TensorVector& outputs)
       from[rank].emplace_back(zero, device(rank), to[row].dtype(), shape, Strides(shape.size(), 0));
     }
   }
-  replicator().reduce(from, to, Reduction::sum, native_streams());
+  Sum result{outputs, std::move(sums), std::move(held), {}};
+  if (in_background) {
+    result.work = replicator().prepare_reduce(from, to, Reduction::sum).start(native_streams());
+  } else {
+    replicator().reduce(from, to, Reduction::sum, native_streams());
+  }
+  return result;
+}
 
+void TensorGroup::Sum::finish() {
+  work.wait();
+  const c10::AutoGradMode no_grad(false);
   for (std::size_t row = 0; row < outputs.size(); ++row) {
     if (sums[row].is_same(outputs[row])) continue;
     outputs[row].copy_(sums[row]);

@@ -17,8 +17,8 @@ void order_after(c10::Stream stream, c10::Stream earlier);
 /// A ReplicaGroup that takes LibTorch's tensors, knows nothing of autograd, and waits for the
 /// current streams.
 ///
-/// Every call blocks until its bytes have arrived. So the allocator need not hear of dp's streams:
-/// a block's earlier users are on the current stream, and none of dp's work outlasts the call.
+/// Every call blocks until its bytes have arrived, or its result holds its tensors until then. So
+/// the allocator need not hear of dp's streams: a block's earlier users are on the current stream.
 class TensorGroup : public ReplicaGroup {
  public:
   TensorGroup(Group& parent, const DeviceList& devices, Device other)
@@ -38,7 +38,20 @@ class TensorGroup : public ReplicaGroup {
   /// An undefined input counts as zeros.
   void reduce(const TensorTable& inputs, const TensorVector& outputs) const;
 
+  /// A reduction that may still be running.
+  struct Sum {
+    TensorVector outputs;
+    TensorVector sums;  ///< The outputs, or wider tensors that stand for them.
+    TensorVector inputs;
+    Work work;  ///< Last, so that its end waits before the tensors go.
+
+    /// The outputs are complete once this has returned.
+    void finish();
+  };
+  Sum start_reduce(const TensorTable& inputs, const TensorVector& outputs) const;
+
  private:
+  Sum sum(const TensorTable& inputs, const TensorVector& outputs, bool in_background) const;
   TensorList padded(const TensorVector& parts, const TensorView& whole, std::int64_t dim) const;
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
 
 #include "dp/torch/devices.hpp"
 
@@ -25,6 +26,10 @@ DType dtype_for(at::ScalarType type) {
       return DType::float32;
     case at::kDouble:
       return DType::float64;
+    case at::kComplexHalf:
+      return DType::complex32;
+    case at::kComplexFloat:
+      return DType::complex64;
     case at::kComplexDouble:
       return DType::complex128;
     default:
@@ -96,6 +101,20 @@ at::Tensor resolved(const at::Tensor& tensor) {
 TensorView view_of(const at::Tensor& tensor) {
   return {tensor.data_ptr(), location_of(tensor), dtype_for(tensor.scalar_type()),
           tensor.sizes().vec(), tensor.strides().vec()};
+}
+
+at::Tensor tensor_over(const TensorView& view, at::ScalarType dtype, std::shared_ptr<void> owner) {
+  const c10::Device device = torch_device(view.device());
+  return at::for_blob(view.data(), view.shape())
+      .strides(view.strides())
+      .options(at::device(device).dtype(dtype))
+      .target_device(device)
+      .deleter([owner = std::move(owner)](void* /*data*/) {})
+      .make_tensor();
+}
+
+c10::Stream current_stream(Device device) {
+  return at::accelerator::getCurrentStream(torch_device(device).index());
 }
 
 TensorVector flattened(const TensorTable& table) {

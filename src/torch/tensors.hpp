@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,10 @@ std::int64_t wrap_dim(const at::Tensor& tensor, std::int64_t dim, const Argument
 at::Tensor resolved(const at::Tensor& tensor);
 /// A dtype that dp lacks appears as an integer of its size, which is all that a copy needs.
 TensorView view_of(const at::Tensor& tensor);
+/// The other way round. The result keeps `owner` alive.
+at::Tensor tensor_over(const TensorView& view, at::ScalarType dtype, std::shared_ptr<void> owner);
+
+c10::Stream current_stream(Device device);
 
 /// The lists of a table, end to end.
 TensorVector flattened(const TensorTable& table);

@@ -1,11 +1,15 @@
 #include "transfers.hpp"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <iterator>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -16,8 +20,12 @@ class TransferNode : public torch::autograd::Node {
  public:
   using Backward = std::function<TensorVector(TensorVector&)>;
 
-  TransferNode(const char* name, StreamList streams, Backward backward)
-      : name_(name), streams_(std::move(streams)), backward_(std::move(backward)) {}
+  TransferNode(const char* name, StreamList streams, Backward backward,
+               std::uint64_t sequence_number)
+      : Node(sequence_number),
+        name_(name),
+        streams_(std::move(streams)),
+        backward_(std::move(backward)) {}
 
   std::string name() const override { return name_; }
 
@@ -42,16 +50,25 @@ class TransferNode : public torch::autograd::Node {
   Backward backward_;
 };
 
-/// `backward` gets a gradient for each output, and returns one for each input. If `home` is a GPU,
+/// `backward` gets a gradient for each output, and returns one for each edge. If `home` is a GPU,
 /// it runs on the engine's thread and stream for that one.
-void record(const char* name, const TensorGroup& group, Device home, const TensorVector& inputs,
-            const TensorVector& outputs, TransferNode::Backward backward) {
-  const auto node =
-      std::make_shared<TransferNode>(name, group.current_streams(), std::move(backward));
-  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+std::shared_ptr<TransferNode> make_node(
+    const char* name, const TensorGroup& group, Device home, torch::autograd::edge_list edges,
+    TransferNode::Backward backward,
+    std::uint64_t sequence_number = at::sequence_number::get_and_increment()) {
+  auto node = std::make_shared<TransferNode>(name, group.current_streams(), std::move(backward),
+                                             sequence_number);
+  node->set_next_edges(std::move(edges));
   // The engine goes by a node's first input, so that is one which never gets a gradient.
   node->add_input_metadata(at::device(torch_device(home)), {}, false, false, std::nullopt);
-  torch::autograd::set_history(outputs, node);
+  return node;
+}
+
+void record(const char* name, const TensorGroup& group, Device home, const TensorVector& inputs,
+            const TensorVector& outputs, TransferNode::Backward backward) {
+  torch::autograd::set_history(
+      outputs, make_node(name, group, home, torch::autograd::collect_next_edges(inputs),
+                         std::move(backward)));
 }
 
 TensorVector rows_of(const TensorVector& list, const std::vector<std::size_t>& rows) {
@@ -77,6 +94,55 @@ std::vector<std::size_t> live_rows(const TensorTable& table, bool differentiable
   }
   return rows;
 }
+
+/// The other rows stay undefined.
+TensorVector allocate_rows(const std::vector<TensorSpec>& specs,
+                           const std::vector<std::size_t>& rows, Device device) {
+  TensorVector tensors(specs.size());
+  for (const std::size_t row : rows) tensors[row] = specs[row].allocate(device);
+  return tensors;
+}
+
+/// One backward pass's sum of one bucket. It goes from node to node inside a tensor, so that each
+/// pass has its own, and a pass that fails leaves none behind.
+class BucketSum {
+ public:
+  /// Takes `rows` gradients of each rank.
+  BucketSum(TensorVector& gradients, std::size_t rows) {
+    for (auto rank = gradients.begin(); rank != gradients.end(); rank += rows)
+      inputs_.emplace_back(std::make_move_iterator(rank), std::make_move_iterator(rank + rows));
+  }
+
+  static at::Tensor as_token(std::unique_ptr<BucketSum> sum) {
+    float* const value = &sum->token_value_;
+    return at::for_blob(value, {})
+        .context(sum.release(), [](void* own) { delete static_cast<BucketSum*>(own); })
+        .options(at::kFloat)
+        .make_tensor();
+  }
+  static BucketSum& in(const at::Tensor& token) {
+    return *static_cast<BucketSum*>(token.storage().data_ptr().get_context());
+  }
+
+  void start(const TensorGroup& group, const std::vector<TensorSpec>& specs, Device home) {
+    const std::vector<std::size_t> rows = live_rows(inputs_, false);
+    if (rows.empty()) return;
+    sums_ = allocate_rows(specs, rows, home);
+    started_ = group.start_reduce(rows_of(inputs_, rows), rows_of(sums_, rows));
+  }
+
+  TensorVector finish(const TensorGroup& group, const std::vector<TensorSpec>& specs, Device home) {
+    if (!started_) return reduce_tracked(group, inputs_, specs, home);
+    started_->finish();
+    return sums_;
+  }
+
+ private:
+  float token_value_ = 0;
+  TensorTable inputs_;
+  TensorVector sums_;
+  std::optional<TensorGroup::Sum> started_;
+};
 
 }  // namespace
 
@@ -104,32 +170,48 @@ void link_copies(const TensorGroup& group, const TensorVector& sources, const Te
   const std::vector<std::size_t> rows = live_rows({sources}, true);
   if (rows.empty()) return;
   const TensorVector with_gradient = rows_of(sources, rows);
+  const TensorTable linked = rows_of(copies, rows);
   const Device home = location_of(with_gradient.front());
-  const auto backward =
-      [group, home, specs = std::vector<TensorSpec>(with_gradient.begin(), with_gradient.end()),
-       buckets = buckets_of(with_gradient, bucket_bytes)](TensorVector& gradients) {
-        TensorTable sums;
-        for (const auto& run : buckets) {
-          // Moved out, so that each bucket's memory is free for the next one's sums.
-          TensorTable bucket;
-          for (auto rank = gradients.begin(); rank != gradients.end(); rank += specs.size()) {
-            bucket.emplace_back(std::make_move_iterator(rank + run.first),
-                                std::make_move_iterator(rank + run.second));
-          }
-          sums.push_back(reduce_tracked(group, bucket, slice(specs, run), home));
-        }
-        return flattened(sums);
-      };
-  record("dp::BroadcastBackward", group, home, with_gradient, flattened(rows_of(copies, rows)),
-         backward);
+  const std::vector<TensorSpec> specs(with_gradient.begin(), with_gradient.end());
+  const auto runs = buckets_of(with_gradient, bucket_bytes);
+  const auto overlaps = std::make_shared<std::atomic<bool>>(false);
+
+  // Each bucket has a node that starts its sum, and one node behind them all waits for the sums.
+  const auto finish = [group, home, specs, runs, overlaps](TensorVector& tokens) {
+    TensorTable sums;
+    for (std::size_t i = 0; i < runs.size(); ++i) {
+      // Moved out, so that each bucket's memory is free for the next one's sums.
+      const at::Tensor token = std::move(tokens[i]);
+      sums.push_back(token.defined()
+                         ? BucketSum::in(token).finish(group, slice(specs, runs[i]), home)
+                         : TensorVector(runs[i].second - runs[i].first));
+    }
+    *overlaps = runs.size() > 1;
+    return flattened(sums);
+  };
+  const auto last = make_node("dp::BroadcastBackward", group, home,
+                              torch::autograd::collect_next_edges(with_gradient), finish);
+  for (const auto& run : runs) {
+    const auto start = [group, home, own = slice(specs, run), overlaps](TensorVector& gradients) {
+      auto sum = std::make_unique<BucketSum>(gradients, own.size());
+      if (*overlaps && !c10::GradMode::is_enabled()) sum->start(group, own, home);
+      return TensorVector{BucketSum::as_token(std::move(sum))};
+    };
+    const std::uint32_t input =
+        last->add_input_metadata(at::dtype(at::kFloat), {}, false, false, std::nullopt);
+    TensorTable bucket;
+    for (const TensorVector& list : linked) bucket.push_back(slice(list, run));
+    // The engine runs the ready node with the highest number first.
+    torch::autograd::set_history(flattened(bucket), make_node("dp::BroadcastBackward", group, home,
+                                                              {{last, input}}, start, UINT64_MAX));
+  }
 }
 
 TensorVector reduce_tracked(const TensorGroup& group, const TensorTable& inputs,
                             const std::vector<TensorSpec>& specs, Device destination) {
   std::vector<std::size_t> rows = live_rows(inputs, false);
-  TensorVector sums(specs.size());
+  TensorVector sums = allocate_rows(specs, rows, destination);
   if (rows.empty()) return sums;
-  for (const std::size_t row : rows) sums[row] = specs[row].allocate(destination);
   group.reduce(rows_of(inputs, rows), rows_of(sums, rows));
 
   if (!c10::GradMode::is_enabled()) return sums;

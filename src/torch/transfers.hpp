@@ -21,8 +21,9 @@ TensorTable broadcast_tracked(const TensorGroup& group, const TensorVector& sour
 /// a time, or with 0 all at once. The link lasts through any number of backward passes, and holds
 /// the streams that are current now.
 ///
-/// The first bucket waits for the last gradient. Until then autograd's other threads allocate and
-/// load kernels, which can wait for a half-launched NCCL group that in turn waits for them.
+/// A bucket starts once all ranks have its gradients, except in the first backward pass. In that
+/// one autograd's other threads allocate and load kernels, which can wait for a half-launched NCCL
+/// group that in turn waits for them.
 void link_copies(const TensorGroup& group, const TensorVector& sources, const TensorTable& copies,
                  std::uint64_t bucket_bytes);
 

@@ -85,7 +85,7 @@ TEST_CASE("A bucket leaves once it is ready, in the order of the first backward"
     return counts;
   };
   using Counts = std::vector<std::uint64_t>;
-  // Layer 3 is never used, and at first holds up the rest.
+  // Layer 3 is not used, and must not hold up the rest.
   CHECK(after_each({0, 2, 1}) == Counts{0, 0, 0});
   CHECK(after_each({0, 2, 1}) == Counts{1, 2, 3});
   CHECK(after_each({1, 2, 0, 3}) == Counts{0, 0, 3, 4});
@@ -100,6 +100,7 @@ TEST_CASE("A bucket waits for the caller's stream, and holds up none of its back
   options.wait = false;
   const Stream stream = machine.create_stream(0, false);
   Replica replica = replicate(rank.model, rank.comm, options, stream);
+  replica.reduce_gradients(stream);
   float* const last = rank.model.gradients + 3 * FlatModel::layer;
   const float late = 257;  // It comes back as 256.
   machine.write(0, stream, last, &late, sizeof late, std::chrono::seconds(1));
@@ -144,6 +145,8 @@ TEST_CASE("A Replica refuses what would train on wrong bytes", "[replica]") {
   replica.ready(model.gradient(1));
   CHECK(refusal([&] { replica.ready(model.gradients); }, "ready already") == "module.all.grad");
   replica.zero_gradients();
+  replica.ready(model.gradient(1));
+  replica.reduce_gradients();
   replica.ready(model.gradients);
   CHECK(refusal([&] { replica.zero_gradients(); }, "in flight") == "this rank");
   CHECK(refusal([&] { replica.gather_parameters(); }, "in flight") == "this rank");

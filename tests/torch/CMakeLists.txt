@@ -1,7 +1,8 @@
 dp_require_catch2()
 
 dp_glob(sources *.cpp)
-dp_add_torch_program(dp_torch_tests ${sources})
+dp_add_torch_program(dp_torch_tests ${sources} ../processes/job.cpp ../processes/rank_calls.cpp)
+target_include_directories(dp_torch_tests PRIVATE ..)
 target_link_libraries(dp_torch_tests PRIVATE Catch2::Catch2WithMain)
 
 # The manual's snippets share the tests' unit, which has parsed LibTorch's headers already.
@@ -17,9 +18,11 @@ function(dp_add_torch_cases rig filter)
     TIMEOUT 900 SKIP_REGULAR_EXPRESSION "test cases: +[0-9]+ \\| +[0-9]+ skipped\n")
 endfunction()
 
-dp_add_torch_cases(sim "*")
+dp_add_torch_cases(sim "~[forks]")
+add_test(NAME torch.processes COMMAND dp_torch_tests "[forks]" --colour-mode none)
+set_tests_properties(torch.processes PROPERTIES LABELS torch TIMEOUT 900)
 if(DP_WITH_CUDA)
-  dp_add_torch_cases(gpu "~[faults]")
+  dp_add_torch_cases(gpu "~[faults]~[forks]")
   set_tests_properties(torch.gpu PROPERTIES RESOURCE_LOCK gpu LABELS "torch;gpu")
   add_dependencies(dp_gpu_tests dp_torch_tests)
   # A process each, because peer links outlast a case.

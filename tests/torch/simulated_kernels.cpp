@@ -1,6 +1,7 @@
 #include "simulated_kernels.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/CPUAllocator.h>
@@ -42,9 +43,11 @@ at::Tensor& set_kernel(at::Tensor& self, at::Storage storage, std::int64_t offse
   return self;
 }
 
-/// A CPU tensor over the same memory. Growing it moves it to memory of its own.
+/// A CPU tensor over the same memory, once the current stream's earlier work is done. Growing it
+/// moves it to memory of its own.
 at::Tensor on_cpu(const at::Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
+  at::accelerator::getCurrentStream(tensor.device().index()).synchronize();
   at::Tensor alias = at::empty({0}, tensor.dtype());
   set_kernel(
       alias,

@@ -25,8 +25,7 @@ class GradientReducer {
         layout_(layout),
         options_(options),
         gradients_(stream.allocate(stream.device(), layout.bytes)),
-        order_(layout.buckets.size()),
-        learning_(options.overlap && order_.size() > 1) {
+        order_(layout.buckets.size()) {
     std::iota(order_.rbegin(), order_.rend(), std::size_t{0});
     std::stable_sort(order_.begin(), order_.end(), [&](std::size_t a, std::size_t b) {
       return layout.buckets[a].last > layout.buckets[b].last;
@@ -60,6 +59,8 @@ class GradientReducer {
   }
 
   const Tensor& gradients() const { return gradients_; }
+  /// What holds the means.
+  const Tensor& means() const { return options_.shard ? shares_ : gradients_; }
   /// Where a bucket's mean is put. With sharding, that is this rank's share of it.
   std::byte* reduced(std::size_t bucket) const {
     return static_cast<std::byte*>(steps_[bucket].reduced.output);
@@ -102,7 +103,8 @@ class GradientReducer {
       steps_[i].awaited -= std::min(end, end_of(buckets[i])) - std::max(begin, buckets[i].offset);
       if (learning_ && steps_[i].awaited == 0) completed_.push_back(i);
     }
-    while (queued_ < order_.size() && steps_[order_[queued_]].awaited == 0) queue_next(call);
+    while (!learning_ && queued_ < order_.size() && steps_[order_[queued_]].awaited == 0)
+      queue_next(call);
     return true;
   }
 
@@ -110,8 +112,9 @@ class GradientReducer {
   void finish(const char* call, Stream stream) {
     stream_.follow(call, stream);
     const auto ends = gsl::finally([this] { reset(); });
+    if (learning_ && !order_.empty()) learn_order(call);
+    learning_ = false;
     while (queued_ < order_.size()) queue_next(call);
-    if (std::exchange(learning_, false)) learn_order(call);
   }
 
   /// This rank's share of every reduced bucket. Without sharding the others' are the same bytes.
@@ -222,7 +225,9 @@ class GradientReducer {
   LaunchPlan zeroing_;
   std::vector<Steps> steps_;  // By bucket.
   std::vector<std::size_t> order_;
-  bool learning_;
+  /// The first backward pass loads its kernels, which can wait for a kernel of dp's that waits for
+  /// the loading thread. So no bucket leaves before every rank has finished that pass.
+  bool learning_ = true;
 
   // The reduction in progress.
   std::map<std::uint64_t, std::uint64_t> ready_;  // From where each range ends to where it begins.

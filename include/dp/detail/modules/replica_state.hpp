@@ -67,8 +67,10 @@ struct ReplicaState {
                           dtype, {count});
       };
       made.push_back({tensors.value(i).name,
-                      part(tensors.value(i).tensor.data(), first, parameter.value_dtype),
-                      part(reducer.reduced(parameter.bucket), position, parameter.dtype),
+                      {part(tensors.value(i).tensor.data(), first, parameter.value_dtype),
+                       values.storage_of(i)},
+                      {part(reducer.reduced(parameter.bucket), position, parameter.dtype),
+                       reducer.means().storage()},
                       static_cast<std::int64_t>(first)});
     }
     return shards.emplace(std::move(made));

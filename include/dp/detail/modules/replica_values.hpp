@@ -42,6 +42,11 @@ class ReplicaValues {
   const std::vector<std::string>& lines() const { return lines_; }
   const BucketLayout& layout() const { return layout_; }
 
+  /// What keeps a trained parameter's values alive, if that is known.
+  const std::shared_ptr<void>& storage_of(std::size_t trained) const {
+    return (sharded_ ? flat_ : tensors_.value(trained).tensor).storage();
+  }
+
   /// Plans for the Communicator as it now is.
   void plan() {
     buffers_.reset();

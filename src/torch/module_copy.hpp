@@ -9,9 +9,9 @@
 namespace dp::detail::libtorch {
 
 /// A copy of the source module whose tensors lie in an arena.
-class Replica {
+class ModuleCopy {
  public:
-  explicit Replica(const std::shared_ptr<Module>& module) : tree_(module) {}
+  explicit ModuleCopy(const std::shared_ptr<Module>& module) : tree_(module) {}
 
   const std::shared_ptr<Module>& module() const { return tree_.entries().front().module; }
   const ModuleTree& tree() const { return tree_; }
