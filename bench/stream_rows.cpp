@@ -178,6 +178,7 @@ void add_stream_rows(Table& table, Rig& shared, StreamRig& rig) {
     }
   }
   add_overlap_rows(table, rig);
+  add_training_rows(table, rig);
   add_every_kind(table, rig, "large", {64 * mib, 256 * mib}, large_calls);
   add_stream_case(table, rig, "large", {CollectiveKind::all_reduce, 256 * mib, true}, large_calls);
 }

@@ -137,6 +137,7 @@ const char* StreamEngine::launch_parts(int rank, const LaunchPlan& plan, Queue q
   for (const LaunchPlan::Part& part : plan.parts) {
     protocol::Launch launch = part.launch;
     launch.arguments.context = memory_->context(rank);
+    if (!plan.holds) launch.arguments.context.deadlines.grace = protocol::Deadlines::no_hold;
     // A rank that has reached the call may be waiting for another machine, which is the cause then.
     if (network_ && &part != &plan.parts.front())
       launch.arguments.context.deadlines.caller += launch.arguments.context.deadlines.transfer;

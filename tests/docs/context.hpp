@@ -58,6 +58,7 @@ extern std::vector<ncclComm_t> comms;
 #endif
 
 void train();
+void update(const dp::TensorView& weights, const dp::TensorView& gradient, dp::Stream on);
 void forward_and_backward(Network& replica, const dp::TensorView& part);
 void optimizer_step(Network& network);
 template <class Which>

@@ -24,6 +24,9 @@ TORCH_MODULE(Plain);
 
 extern std::unique_ptr<std::vector<torch::data::Example<>>> loader;
 extern torch::Tensor part;
+extern std::int64_t samples;
+
+torch::Tensor loss_of(const Net& model, std::int64_t sample);
 
 // Apart, since a snippet also declares one of its own.
 inline namespace given {

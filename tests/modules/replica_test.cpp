@@ -117,6 +117,29 @@ TEST_CASE("A bucket waits for the caller's stream, and holds up none of its back
   CHECK(seen == std::pair(256.0F, 256.0F));
 }
 
+TEST_CASE("A failure holds up no backward pass, and lets no optimizer run", "[replica]") {
+  const bool wait = GENERATE(true, false);
+  Rig rig(sim::Machine("k80-x4"), {0, 1});
+  Options impatient = CommunicatorRig::options_for(rig);
+  impatient.error_grace = std::chrono::milliseconds(10);
+  const CommunicatorRig ranks(rig, impatient);
+  ReplicaOptions options = Trainer::options();
+  options.wait = wait;
+  Trainers trainers(ranks, options);
+  trainers.train_until(1);
+  Replica& replica = trainers[0].replica();
+  for (const std::size_t layer : {5, 4, 2}) replica.ready(trainers[0].gradients[layer]);
+  if (!wait) replica.reduce_gradients();
+  bool updated = false;
+  rig.machine()->enqueue(0, nullptr, [&] { updated = true; });
+  ranks.handles()[1].abort();
+  // Nothing releases a hold here, so one ends in a trap.
+  rig.machine()->drain();
+  CHECK(updated == wait);
+  if (!wait) return;
+  CHECK_THROWS_AS(replica.reduce_gradients(), Aborted);
+}
+
 TEST_CASE("Clipping returns the norm, and leaves gradients that are not finite", "[replica]") {
   LoneRank rank;
   Replica replica = replicate(rank.model, rank.comm);

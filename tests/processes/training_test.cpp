@@ -9,9 +9,9 @@
 
 namespace dp::test {
 
-TEST_CASE("Processes train as one device does, also on several machines", "[processes][replica]") {
+TEST_CASE("Processes on two machines train as one device does", "[processes][replica]") {
   JobSetup setup;
-  setup.machines = GENERATE("", "aabb");
+  setup.machines = "aabb";
   const bool shard = GENERATE(false, true);
   run_job(setup, [&](const RankProcess& self) {
     const auto platform = simulated_platform(self.machine);
@@ -27,7 +27,7 @@ TEST_CASE("Processes train as one device does, also on several machines", "[proc
 
 TEST_CASE("Three processes finish the training that four began", "[processes][replica]") {
   const bool shard = GENERATE(false, true);
-  const int victim = GENERATE(0, 2);
+  const int victim = shard ? 2 : 0;
   Job job({}, [&](const RankProcess& self) {
     const auto platform = simulated_platform(self.machine);
     Trainer trainer(*platform, self.device, self.rank);

@@ -197,7 +197,10 @@ class GradientReducer {
 
   void queue_next(const char* call) {
     for (const Stream stream : std::exchange(streams_, {})) stream_.follow(call, stream);
-    const Steps& steps = steps_[order_[queued_++]];
+    Steps& steps = steps_[order_[queued_++]];
+    // A hold would stop a backward pass that waits for the whole GPU, as a free does, until the
+    // kernel traps. Only the last bucket can have the caller's work behind it.
+    steps.collective.holds = !options_.wait && queued_ == order_.size();
     stream_.launch(call, steps.before, stream_.get());
     stream_.enqueue(call, steps.collective);
     stream_.launch(call, steps.after, stream_.get());

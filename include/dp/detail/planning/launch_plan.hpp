@@ -87,6 +87,8 @@ struct LaunchPlan {
 
   CollectiveKind kind = CollectiveKind::barrier;
   std::vector<Part> parts;
+  /// Whether a failure holds the stream. It need not where none of the caller's work is behind it.
+  bool holds = true;
 };
 
 /// Lays the rows end to end, and cuts them into launches.

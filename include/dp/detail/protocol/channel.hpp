@@ -413,6 +413,7 @@ class Channel {
   /// Keeps later work from running on bad bytes, until the program knows or the process is ended.
   DP_DETAIL_HOST_DEVICE void hold() const {
     block_.store(&context_.status->held, std::uint64_t{1});
+    if (context_.deadlines.grace == Deadlines::no_hold) return;
     for (const std::uint64_t since = block_.now();;) {
       const bool late = has_passed(context_.deadlines.grace, since, block_.now());
       if (block_.load(&control().released) != 0) return;

@@ -227,6 +227,9 @@ struct Deadlines {
   std::uint64_t caller;    ///< For a rank to arrive.
   std::uint64_t nccl;      ///< For a rank to come out of NCCL, which the host may have to stop.
   std::uint64_t grace;     ///< For the program to notice a failure.
+
+  /// The grace of a kernel that lets its stream go on after a failure.
+  static constexpr std::uint64_t no_hold = UINT64_MAX;
 };
 
 // Context::progress counts a launch's finished blocks in ones, and then failures and calls.
