@@ -33,7 +33,7 @@ struct LinkReport {
   Device b = 0;
   Link link;
   LinkState state = LinkState::incapable;
-  std::string reason;           ///< Why it is not open.
+  std::string reason = {};      ///< Why it is not open.
   double bytes_per_second = 0;  ///< The slower direction's rate in the proof; 0 if not measured.
   bool slow = false;            ///< Clearly slower than staging between the same GPUs.
 };
@@ -103,6 +103,9 @@ struct Report {
   std::uint64_t scratch_bytes = 0;  ///< Device memory held, on the rank that holds most.
   std::uint64_t staging_bytes = 0;  ///< Host memory held.
   bool staging_pinned = true;
+
+  /// How often dp has by itself taken a route that gave an error back into use.
+  std::uint64_t recovery_count = 0;
 
   const TransportReport& operator[](Transport transport) const {
     return transports.at(static_cast<std::size_t>(transport));

@@ -126,10 +126,12 @@ UnprovedLinks consult_child(ChildProbe child_probe, const Options& options, cons
 
   const ChildProbeResult child = child_probe(options, request);
   UnprovedLinks unproved{{}, "not proved in a child process (DP_CHILD_PROVER): " + child.problem};
+  const Duration now = driver.now();
   table.change_verdicts([&](Verdicts& verdicts) {
     record_child_result(child, verdicts);
     for (const GpuPair& link : request.links) {
-      if (verdicts.tried_links.count(link) != 0 || verdicts.find(link) != nullptr) continue;
+      const LinkVerdict* old = verdicts.find(link);
+      if (verdicts.tried_links.count(link) != 0 || (old != nullptr && old->expires > now)) continue;
       if (!child.hung.empty()) {
         // Beside a link that hangs, one that the child did not get to is not worth the risk.
         verdicts.links[link] = {LinkState::unproved, 0, unproved.reason};

@@ -171,6 +171,7 @@ Executable& Engine::executable_for(Prepared& prepared, Checking checking,
 
 void Engine::complete(Prepared& prepared) {
   const Collective& collective = prepared.collective;
+  translate_bad_alloc(collective.call, [&] { transports_->retry_if_due(collective.call); });
   const Monitor::Scope scope(driver(), Phase::operation, collective.name);
   Progress progress;
   try {

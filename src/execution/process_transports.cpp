@@ -97,7 +97,7 @@ void ProcessTransports::identify_gpus() {
       link.capable = link.capable && rows[b].at(gpu_of_[a]).capable;
       topology_.links[low][high] = topology_.links[high][low] = link;
       links_[{low, high}] = {topology_.gpus[low].device, topology_.gpus[high].device, link,
-                             LinkState::over_budget, "left closed to save peer slots"};
+                             LinkState::over_budget, over_budget_reason};
     }
     topology_.links[gpu_of_[a]][gpu_of_[a]].kind = LinkKind::self;
   }
@@ -347,9 +347,10 @@ void ProcessTransports::apply_to_link(const Notice& notice, const char* operatio
   link.state = notice.state;
   link.reason = notice.reason.str();
   if (link.state == LinkState::corrupt) {
-    table_.change_verdicts([&](Verdicts& verdicts) {
-      verdicts.links.insert({in_table(pair), {link.state, notice.code, link.reason}});
-    });
+    const Verdicts known = table_.verdicts();
+    const LinkVerdict* old = known.find(in_table(pair));
+    if (old == nullptr || old->state == LinkState::failed)
+      table_.retire(in_table(pair), {link.state, notice.code, link.reason});
   }
   monitor_.fell_back({notice.cause.value_or(Fallback::Cause::peer_error),
                       operation,
@@ -366,10 +367,8 @@ void ProcessTransports::apply_to_nccl(const Notice& notice, const char* operatio
   const Cause cause = *notice.cause;
   monitor_.fell_back({cause, operation, {}, notice.code, why_no_nccl_ + "; going on without NCCL"});
   if (cause == Cause::nccl_missing || cause == Cause::nccl_unsafe) return;
-  table_.change_verdicts([&](Verdicts& verdicts) {
-    if (verdicts.nccl) return;
-    verdicts.nccl = {cause, notice.code, "earlier in this job, " + why_no_nccl_, false};
-  });
+  if (!table_.verdicts().nccl)
+    table_.retire({cause, notice.code, "earlier in this job, " + why_no_nccl_});
 }
 
 void ProcessTransports::refresh() {

@@ -179,15 +179,12 @@ Status ProtocolMemory::import_inbox(int rank, const IpcHandle& handle) {
 Status ProtocolMemory::initialise(int rank, Stream stream) const {
   const Rank& mine = own(rank);
   const protocol::Context& context = mine.context;
-  const auto first_value_of = [&](const void* table) {
-    return mine.first_tables + (static_cast<const std::byte*>(table) - mine.local.data());
-  };
-  std::memcpy(first_value_of(context.boxes), boxes_.data(), boxes_.size() * sizeof boxes_[0]);
+  std::memcpy(first_value_of(mine, context.boxes), boxes_.data(), boxes_.size() * sizeof boxes_[0]);
   protocol::ChannelState first{};
   // The counters wrap within the first few calls, so that every test crosses that point.
   first.headers = first.steps = std::uint64_t{0} - 4;
   first.links = links(rank);
-  std::fill_n(placed_at<protocol::ChannelState>(first_value_of(context.states), 0),
+  std::fill_n(placed_at<protocol::ChannelState>(first_value_of(mine, context.states), 0),
               context.layout.states(), first);
   const auto upload = [&](const Memory& to, const void* from, std::uint64_t bytes) {
     return driver_.copy({mine.device, stream}, mine.device, to.data(), Device::host(), from, bytes);
@@ -196,6 +193,15 @@ Status ProtocolMemory::initialise(int rank, Stream stream) const {
   const Status cleared = upload(mine.inbox, boxes_[rank].outbox,
                                 context.layout.box_vectors() * sizeof(protocol::Vector));
   return cleared.ok() ? upload(mine.local, mine.first_tables, table_bytes_) : cleared;
+}
+
+Status ProtocolMemory::forget_nccl_failure(int rank, Stream stream) const {
+  const Rank& mine = own(rank);
+  std::uint64_t* const unmatched = mine.context.nccl_unmatched;
+  tell(rank, &protocol::Control::nccl_failed, 0);
+  store_word(mine.context.status->nccl_unmatched, 0);
+  return driver_.copy({mine.device, stream}, mine.device, unmatched, Device::host(),
+                      first_value_of(mine, unmatched), sizeof *unmatched);
 }
 
 void ProtocolMemory::abandon(std::unique_ptr<ProtocolMemory> memory) noexcept {

@@ -92,14 +92,13 @@ void StreamEngine::set_up() {
   limits_ = LaunchLimits::of(options, all, blocks);
   memory_ = std::make_unique<ProtocolMemory>(driver(), engine_->ranks(), processes_.get(), limits_,
                                              deadlines_for(options));
-  std::vector<Queue> queues;
   for (const int rank : memory_->own_ranks()) {
     orders_[rank].latest = make_event(driver(), device(rank), communicator_call);
     orders_[rank].captured = make_event(driver(), device(rank), communicator_call);
-    const PlanStream own{PlanStream::Kind::nccl, static_cast<int>(queues.size())};
-    queues.push_back(executor.workspace().stream(own, 1, communicator_call).queue());
+    const PlanStream own{PlanStream::Kind::nccl, static_cast<int>(own_queues_.size())};
+    own_queues_.push_back(executor.workspace().stream(own, 1, communicator_call).queue());
   }
-  own_queue_ = queues.front();
+  own_queue_ = own_queues_.front();
   if (process_transports_) process_transports_->open(*memory_);
   limits_.through_host = !transports_->router().mesh();
   if (processes_) {
@@ -109,11 +108,11 @@ void StreamEngine::set_up() {
 
   watchdog_ = std::make_unique<Watchdog>(executor, *transports_, *memory_, processes_.get());
   Watchdog& watchdog = *watchdog_;
-  try_kernels(queues);
+  try_kernels();
   // In one process the Engine has probed already.
   const bool probes = processes_ && options.prove && all.size() > 1;
   if (probes) probe(false);
-  start_nccl(queues);
+  start_nccl();
   if (!nccl_) limits_.bucket_vectors = 0;
   executor.monitor().update([this](Report& report) {
     report.scratch_bytes = memory_->device_bytes();
@@ -132,32 +131,37 @@ void StreamEngine::set_up() {
   watchdog.look();
 }
 
+Status StreamEngine::on_own_queues(Duration limit,
+                                   const std::function<Status(int rank, Queue)>& queue_one) {
+  const std::vector<int>& ranks = memory_->own_ranks();
+  Status first;
+  for (std::size_t i = 0; i < ranks.size() && first.ok(); ++i)
+    first = queue_one(ranks[i], own_queues_[i]);
+  for (std::size_t i = 0; i < ranks.size() && !first.ok(); ++i)
+    memory_->tell(ranks[i], &protocol::Control::stopped, 1);
+  for (const Queue queue : own_queues_) {
+    const Status status = poll_for(driver(), limit, [&] {
+      if (processes_ && !watch_) watchdog_->look();
+      const Status own = driver().query_stream(queue);
+      if (first.ok() && !own.pending()) first = own;
+      return own.ok() || own.fatal() ? own : Status::cuda(cuda_code::not_ready, own.call);
+    });
+    if (status.pending())
+      give_up(engine_->options(), communicator_call, Failure::hang({queue.device}, limit));
+    detail::check(driver(), status, communicator_call, queue.device);
+  }
+  return first;
+}
+
 /// A barrier tries a kernel's stores on every link, and shows that the ranks' kernels can run at
 /// once.
-void StreamEngine::try_kernels(const std::vector<Queue>& queues) {
+void StreamEngine::try_kernels() {
   const Duration limit = engine_->options().transfer_timeout;
   const std::vector<int>& ranks = memory_->own_ranks();
   Watchdog& watchdog = *watchdog_;
-  // Queues something on every rank, and waits for it even after a failure, since it uses the
-  // memory.
   const auto on_every_rank = [&](auto queue_one) {
-    Status first;
-    for (std::size_t i = 0; i < ranks.size() && first.ok(); ++i)
-      first = queue_one(ranks[i], queues[i]);
-    for (std::size_t i = 0; i < ranks.size() && !first.ok(); ++i)
-      memory_->tell(ranks[i], &protocol::Control::stopped, 1);
-    for (const Queue queue : queues) {
-      const Status status = poll_for(driver(), 3 * limit, [&] {
-        if (processes_) watchdog.look();
-        const Status own = driver().query_stream(queue);
-        if (first.ok() && !own.pending()) first = own;
-        return own.ok() || own.fatal() ? own : Status::cuda(cuda_code::not_ready, own.call);
-      });
-      if (status.pending())
-        give_up(engine_->options(), communicator_call, Failure::hang({queue.device}, 3 * limit));
-      detail::check(driver(), status, communicator_call, queue.device);
-    }
-    detail::check(driver(), first, communicator_call, queues[0].device);
+    detail::check(driver(), on_own_queues(3 * limit, queue_one), communicator_call,
+                  own_queue_.device);
   };
   on_every_rank([&](int rank, Queue queue) { return memory_->initialise(rank, queue.stream); });
   if (processes_) processes_->barrier();
@@ -237,9 +241,8 @@ void StreamEngine::connect(const AllRanks& all, Machines machines) {
   devices_ = std::vector<Device>(all.size(), device(0));
 }
 
-void StreamEngine::start_nccl(const std::vector<Queue>& queues) {
+void StreamEngine::start_nccl() {
   StreamTransports& transports = *transports_;
-  Executor& executor = engine_->executor();
   if (!transports.agree_on_nccl()) return;
   if (const char* reason = why_nccl_unfit(transports)) {
     transports.decline_nccl(reason, nullptr);
@@ -249,18 +252,65 @@ void StreamEngine::start_nccl(const std::vector<Queue>& queues) {
   if (!transports.agree_on_nccl()) return;
   transports.start_nccl();
   if (!transports.agree_on_nccl()) return;
+  connect_nccl("construction");
+  if (nccl_) watchdog_->watch(*nccl_);
+}
+
+void StreamEngine::connect_nccl(const char* operation) {
+  StreamTransports& transports = *transports_;
+  Executor& executor = engine_->executor();
   if (const std::optional<Failure> failure =
-          GuardedNccl::connect(executor.nccl(), *memory_, queues, limits_.bucket_vectors)) {
+          GuardedNccl::connect(executor.nccl(), *memory_, own_queues_, limits_.bucket_vectors)) {
     if (!failure->recoverable()) give_up(engine_->options(), communicator_call, *failure);
     // The other processes must hear of it first, since their kernels may be waiting for this one's.
-    if (processes_) transports.take_out(*failure, "construction");
-    if (!executor.nccl().stop(queues)) {
+    if (processes_) transports.take_out(*failure, operation);
+    if (!executor.nccl().stop(own_queues_)) {
       give_up(engine_->options(), communicator_call,
               {Failure::Kind::hang, {}, 0, failure->what + ", and it could not be aborted"});
     }
-    transports.take_out(*failure, "construction");
+    transports.take_out(*failure, operation);
   }
-  if (transports.agree_on_nccl()) watchdog_->watch(nccl_.emplace(executor, *memory_));
+  if (transports.agree_on_nccl()) nccl_.emplace(executor, *memory_);
+}
+
+/// A collective ends on no rank before all have made it. So while every rank is idle and locked,
+/// all stand before the same one, and will agree on whether NCCL carries it.
+void StreamEngine::retry_nccl() {
+  constexpr const char* operation = "reprobe";
+  const std::vector<int>& ranks = memory_->own_ranks();
+  const auto all_idle = [&] {
+    return std::all_of(ranks.begin(), ranks.end(), [this](int rank) { return is_idle(rank); });
+  };
+  if (!all_idle()) return;
+  try {
+    engine_->exclusively([&] {
+      std::vector<std::unique_lock<std::mutex>> locks;
+      for (Order& order : orders_) {
+        // Its holder may be waiting in a launch for this thread's call.
+        if (!locks.emplace_back(order.mutex, std::try_to_lock)) return;
+      }
+      watchdog_->look();
+      if (!all_idle() || !watchdog_->is_nccl_due()) return;
+      const Monitor::Scope scope(driver(), Phase::setup, operation);
+      watchdog_->pause();
+      const auto resume = gsl::finally([this] { watchdog_->resume(nccl_ ? &*nccl_ : nullptr); });
+      nccl_.reset();
+      // A copy that is refused must not stop the kernels, as a launch would.
+      Status queued;
+      const Status copied =
+          on_own_queues(engine_->options().transfer_timeout, [&](int rank, Queue queue) {
+            if (queued.ok()) queued = memory_->forget_nccl_failure(rank, queue.stream);
+            return Status{};
+          });
+      if (!queued.ok() || !copied.ok()) return;
+      engine_->transports().restart_nccl(communicator_call, operation);
+      if (transports_->has_nccl()) connect_nccl(operation);
+      if (nccl_) engine_->executor().monitor().recovered(operation, "NCCL");
+    });
+  } catch (...) {
+    fail(std::current_exception());
+    throw;
+  }
 }
 
 }  // namespace dp::detail

@@ -34,16 +34,32 @@ Watchdog::Watchdog(Executor& executor, StreamTransports& transports, const Proto
 
 Duration Watchdog::look() noexcept try {
   const std::lock_guard lock(mutex_);
+  if (paused_) return Duration::max();
   watch_processes();
   find_errors();
   transports_.follow_verdicts(communicator_operation);
   retire_links();
   const Duration due = std::min(watch_network(), watch_nccl());
+  nccl_due_ = !failed_ && transports_.is_nccl_due();
   show_status();
   return failed_ ? due : std::min(due, log_waits());
 } catch (const std::exception&) {
   // Memory is short. The kernels' reports stay where they are, for the next look.
   return driver_.now() + std::chrono::milliseconds(1);
+}
+
+void Watchdog::pause() {
+  const std::lock_guard lock(mutex_);
+  paused_ = true;
+}
+
+void Watchdog::resume(GuardedNccl* nccl) {
+  {
+    const std::lock_guard lock(mutex_);
+    paused_ = false;
+    nccl_ = nccl;
+  }
+  look();
 }
 
 void Watchdog::fail(const std::exception_ptr& error) noexcept {

@@ -178,6 +178,8 @@ void report_fallbacks(std::string& out, const Report& report) {
     if (fallback.code != 0) text += ", code " + std::to_string(fallback.code);
     report_line(out, "", text + ": " + fallback.reason);
   }
+  if (report.recovery_count != 0)
+    report_line(out, "recoveries", std::to_string(report.recovery_count));
 }
 
 }  // namespace

@@ -13,6 +13,8 @@
 
 namespace dp::detail {
 
+inline constexpr const char* over_budget_reason = "left closed to save peer slots";
+
 inline const char* corrupt_link_hint(const Link& link) {
   return link.nvlinks > 0 ? "" : " (an IOMMU or ACS is the usual cause)";
 }
@@ -112,6 +114,41 @@ class GroupLinks {
     publish();
   }
 
+  /// When the first of the links that gave an error may be tried again.
+  Duration retry_time(const Verdicts& verdicts) const {
+    Duration first = Duration::max();
+    for (const auto& [pair, link] : links_) {
+      if (link.state != LinkState::failed) continue;
+      const LinkVerdict* verdict = verdicts.find(ends_of(link));
+      first = std::min(first, verdict != nullptr ? verdict->expires : Duration::zero());
+    }
+    return first;
+  }
+
+  /// Opens and probes the links that gave an error and have no verdict any more. If it throws, the
+  /// one that it was probing stays out of use.
+  void retry(LinkProbe* probe, const char* operation) {
+    const Verdicts verdicts = table_.verdicts();
+    for (auto& [pair, link] : links_) {
+      if (link.state != LinkState::failed || verdicts.find(ends_of(link)) != nullptr) continue;
+      const LinkReport before = link;
+      link.state = LinkState::over_budget;
+      link.reason = over_budget_reason;
+      try {
+        const std::vector<Pair> fitting = select();
+        if (std::count(fitting.begin(), fitting.end(), pair) == 0) continue;
+        if (!establish(pair, probe, operation)) continue;
+      } catch (...) {
+        link = before;
+        throw;
+      }
+      monitor_.recovered(operation,
+                         "the link between " + to_string(link.a) + " and " + to_string(link.b));
+      publish();
+    }
+    publish();
+  }
+
   /// Takes out of use each link that has a verdict. Returns whether any changed.
   bool follow(const Verdicts& verdicts, const char* operation) {
     bool changed = false;
@@ -171,9 +208,7 @@ class GroupLinks {
     } else {
       take_out(link, LinkState::failed, operation, failure.code, failure.what);
     }
-    table_.change_verdicts([&](Verdicts& verdicts) {
-      verdicts.links[ends_of(link)] = {link.state, failure.code, link.reason};
-    });
+    table_.retire(ends_of(link), {link.state, failure.code, link.reason});
     publish();
   }
 
@@ -244,8 +279,7 @@ class GroupLinks {
 
   /// A link that may be opened starts out as over the budget.
   void reset(LinkReport& link, const std::string& why_unused) const {
-    link = {link.a, link.b, link.link, LinkState::over_budget, "left closed to save peer slots",
-            0,      false};
+    link = {link.a, link.b, link.link, LinkState::over_budget, over_budget_reason};
     exclude_if_unwanted(link, options_, why_unused);
   }
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "dp/detail/execution/group_links.hpp"
 #include "dp/detail/execution/nccl_reasons.hpp"
@@ -24,6 +25,13 @@ class GroupNccl {
   /// The status behind that, or 0.
   int code() const { return code_; }
   const NcclLibrary& library() const { return library_; }
+  bool has_hung() const { return cause_ == Fallback::Cause::nccl_timeout; }
+
+  /// When it may be tried again, which is never unless it is off for an error.
+  Duration retry_time(const Verdicts& verdicts) const {
+    if (!cause_ || !NcclVerdict{*cause_, code_, ""}.is_for_error()) return Duration::max();
+    return verdicts.nccl ? verdicts.nccl->expires : Duration::zero();
+  }
 
   void load() { library_ = executor_.driver().load_nccl(options_.nccl_path); }
 
@@ -48,6 +56,7 @@ class GroupNccl {
       return drop(verdict->cause, operation, verdict->code, verdict->reason);
     }
     why_off_.clear();
+    cause_.reset();
     keep_off_bad_links(operation);
     if (!why_off_.empty()) return;
 
@@ -76,6 +85,18 @@ class GroupNccl {
     });
   }
 
+  /// The same for an NCCL that is off for an error. If it throws, NCCL stays off for that error.
+  void retry(LinkProbe* probe, const char* call, const char* operation) {
+    auto before = std::tuple(why_off_, cause_, code_);
+    try {
+      start(probe, Probing::first, call, operation);
+    } catch (...) {
+      set_off("");
+      std::tie(why_off_, cause_, code_) = std::move(before);
+      throw;
+    }
+  }
+
   void keep_off_bad_links(const char* operation) {
     if (!why_off_.empty() || library_.p2p_disabled) return;
     const LinkReport* bad = links_.find({LinkState::corrupt});
@@ -95,6 +116,7 @@ class GroupNccl {
   /// Records a fallback too.
   void drop(Fallback::Cause cause, const char* operation, int code, const std::string& reason) {
     set_off(reason);
+    cause_ = cause;
     code_ = code;
     monitor_.fell_back({cause, operation, {}, code, reason + "; going on without NCCL"});
   }
@@ -103,16 +125,14 @@ class GroupNccl {
   void set_off(const std::string& reason) {
     if (!executor_.driver().process().poisoned()) executor_.nccl().abort();
     why_off_ = reason;
+    cause_.reset();
     code_ = 0;
   }
 
  private:
   void drop_everywhere(Fallback::Cause cause, const char* operation, int code,
                        const std::string& reason) {
-    table_.change_verdicts([&](Verdicts& verdicts) {
-      if (verdicts.nccl && verdicts.nccl->needs_child) return;
-      verdicts.nccl = {cause, code, "earlier in this process, " + reason, false};
-    });
+    table_.retire({cause, code, "earlier in this process, " + reason});
     drop(cause, operation, code, reason);
   }
 
@@ -123,6 +143,7 @@ class GroupNccl {
   const GroupLinks& links_;
   NcclLibrary library_;
   std::string why_off_ = "not started";
+  std::optional<Fallback::Cause> cause_;  // Unless it is in use, or off by choice.
   int code_ = 0;
 };
 

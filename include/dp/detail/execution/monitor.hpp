@@ -136,6 +136,12 @@ class Monitor {
     });
   }
 
+  /// For a route that gave an error and is in use again.
+  void recovered(const char* operation, const std::string& route) {
+    update([](Report& report) { ++report.recovery_count; });
+    warn(operation, ": " + route + " is back in use");
+  }
+
   void warn(std::string_view head, std::string_view rest) const noexcept {
     log_line(sink_, head, rest);
   }

@@ -62,6 +62,10 @@ class ProtocolMemory {
   /// must end on every rank before any kernel starts.
   Status initialise(int rank, Stream stream) const;
 
+  /// Undoes what a failed NCCL has left in a rank's memory, in part by a copy that it queues. No
+  /// pack or guard kernel may be in flight.
+  Status forget_nccl_failure(int rank, Stream stream) const;
+
   int ranks() const { return static_cast<int>(boxes_.size()); }
   /// This process's, which follow each other.
   const std::vector<int>& own_ranks() const { return own_ranks_; }
@@ -109,6 +113,9 @@ class ProtocolMemory {
   };
 
   const Rank& own(int rank) const { return own_[rank - own_ranks_.front()]; }
+  static std::byte* first_value_of(const Rank& rank, const void* table) {
+    return rank.first_tables + (static_cast<const std::byte*>(table) - rank.local.data());
+  }
   std::byte* share_pinned_memory();
 
   Driver& driver_;

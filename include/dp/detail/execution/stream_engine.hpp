@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -84,13 +85,19 @@ class StreamEngine {
   /// A rank's number on its machine, which is what the kernels and the private members use.
   int local(int rank) const { return processes_ ? processes_->rank() : rank; }
 
-  // stream_engine_setup.cpp. The queues are dp's own, one for each of this process's ranks.
+  // stream_engine_setup.cpp
   void start(DeviceList own_devices, Options options, ChildProbe child_probe);
   void set_up();
-  void try_kernels(const std::vector<Queue>& queues);
+  /// Has `queue_one` queue something on dp's stream of each of this process's ranks, and waits for
+  /// it even after a failure, since it uses the memory.
+  Status on_own_queues(Duration limit, const std::function<Status(int rank, Queue)>& queue_one);
+  void try_kernels();
   void probe(bool with_nccl);
   void gather(const LaunchLimits& limits, const void* mine, void* all, std::uint64_t bytes);
-  void start_nccl(const std::vector<Queue>& queues);
+  void start_nccl();
+  void connect_nccl(const char* operation);
+  /// Starts NCCL again after an error, if no rank has a call in flight.
+  void retry_nccl();
 
   using Bytes = ProtocolMemory::Bytes;
   void follow_earlier_calls(int rank, Queue queue, bool capturing, const char* call);
@@ -111,7 +118,8 @@ class StreamEngine {
   std::optional<GuardedNccl> nccl_;
   std::optional<Network> network_;
   std::unique_ptr<Watchdog> watchdog_;
-  Queue own_queue_{};  // dp's stream for this process's first rank.
+  std::vector<Queue> own_queues_;  // dp's streams, one for each of this process's ranks.
+  Queue own_queue_{};              // The first of them.
   std::deque<Order> orders_;
   Memory gathered_;  // It is kept, since pinning and freeing take far longer than a small gather.
   Bytes probed_bytes_{};

@@ -30,6 +30,9 @@ class StreamTransports {
   /// Takes what failed out of use. It waits for nothing but the abort of an NCCL that is running.
   virtual void take_out(const Failure& failure, const char* operation) = 0;
 
+  /// Whether NCCL gave an error, and may now be tried again.
+  virtual bool is_nccl_due() const { return false; }
+
   // While the Communicator is made, every process calls these in the same order.
 
   /// Whether all ranks have NCCL. If not, none has.

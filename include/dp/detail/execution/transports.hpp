@@ -70,6 +70,38 @@ class Transports final : public StreamTransports {
     followed_ = version;
   }
 
+  /// Probes the links and the NCCL that gave an error, if their wait has ended, and takes what
+  /// passes back into use. It throws no Error but Unrecoverable. No plan may be in flight.
+  void retry_if_due(const char* call) {
+    if (!has_come(retry_at_)) return;
+    constexpr const char* operation = "reprobe";
+    follow_verdicts(operation);
+    // Another group may have tried them since, and failed.
+    if (!has_come(retry_at_ = retry_time())) return;
+    const Monitor::Scope scope(executor_.driver(), Phase::setup, operation);
+    try {
+      monitor_.journal(operation, 0, "proofs", [&] {
+        retry(call, operation);
+        return true;
+      });
+    } catch (const Unrecoverable&) {
+      throw;
+    } catch (const Error& error) {
+      refresh();
+      retry_at_ = cut_short_.after_error(executor_.driver().now());
+      monitor_.warn(operation, std::string(": put off, after this error: ") + error.what());
+    }
+  }
+
+  bool is_nccl_due() const override {
+    return has_come(retry_at_) && has_come(nccl_.retry_time(table_.verdicts()));
+  }
+  /// For a Communicator, which has probes of its own: starts NCCL again, and moves no bytes.
+  void restart_nccl(const char* call, const char* operation) {
+    nccl_.retry(nullptr, call, operation);
+    refresh();
+  }
+
   /// Where operations may go unchecked, first probes at the size of the plan's largest transfer.
   /// Returns whether it probed, in which case the plan must be made again.
   bool probe_for(const Plan& plan, const Collective& collective) {
@@ -173,6 +205,29 @@ class Transports final : public StreamTransports {
 
   bool allowed(Transport transport) const { return is_allowed(options_, transport); }
 
+  bool has_come(Duration time) const {
+    return time != Duration::max() && executor_.driver().now() >= time;
+  }
+  Duration retry_time() const {
+    const Verdicts verdicts = table_.verdicts();
+    return std::min(links_.retry_time(verdicts), nccl_.retry_time(verdicts));
+  }
+
+  void retry(const char* call, const char* operation) {
+    std::optional<LinkProbe> wanted;
+    if (options_.prove) wanted.emplace(executor_, call, operation);
+    LinkProbe* probe = wanted ? &*wanted : nullptr;
+    probed_bytes_ = LinkProbe::first_size(options_);
+    links_.retry(probe, operation);
+    nccl_.keep_off_bad_links(operation);
+    if (has_come(nccl_.retry_time(table_.verdicts()))) {
+      nccl_.retry(probe, call, operation);
+      if (nccl_.in_use()) monitor_.recovered(operation, "NCCL");
+      if (nccl_.has_hung()) suspect_links();
+    }
+    refresh();
+  }
+
   /// The bytes of the plan's largest copy between two GPUs, or NCCL call.
   std::uint64_t largest_transfer(const Plan& plan) const {
     std::uint64_t largest = 0;
@@ -207,7 +262,10 @@ class Transports final : public StreamTransports {
   /// For a failure on links that have not just passed their own probes.
   void retire_nccl(const Failure& failure, const char* operation) {
     nccl_.retire(failure, operation);
-    if (failure.kind != Failure::Kind::nccl_timeout) return;
+    if (nccl_.has_hung()) suspect_links();
+  }
+
+  void suspect_links() {
     if (allowed(Transport::staged)) {
       hung_ = true;
       links_.suspend("NCCL hung, perhaps on this link");
@@ -240,6 +298,7 @@ class Transports final : public StreamTransports {
     const bool linked = allowed(Transport::p2p) && !hung_;
     router_ = Router(linked ? links_.rates() : no_links(ranks()), options_.transports, nccl);
     ++generation_;
+    retry_at_ = retry_time();
     monitor_.update([&](Report& report) {
       const auto set = [&](Transport transport, bool available, const std::string& reason) {
         report[transport].available = available;
@@ -263,6 +322,8 @@ class Transports final : public StreamTransports {
   bool hung_ = false;  // NCCL timed out in an operation, and nothing has been probed since.
   std::uint64_t followed_ = 0;  // The version of the verdicts that this group has followed.
   std::uint64_t probed_bytes_ = 0;
+  Duration retry_at_ = Duration::max();  // No route that gave an error is due before then.
+  Backoff cut_short_;                    // For retries that could not be made, as without memory.
   Router router_;
   std::uint64_t generation_ = 0;
 };

@@ -27,6 +27,12 @@ class Watchdog {
     network_ = &network;
   }
 
+  /// Whether NCCL gave an error, and at the latest look could be tried again.
+  bool is_nccl_due() const { return nccl_due_; }
+  /// Between these two it does not look, so the caller may use the transports and replace NCCL.
+  void pause();
+  void resume(GuardedNccl* nccl);
+
   /// Looks once. It returns when it has to look again, as Driver::watch asks.
   Duration look() noexcept;
 
@@ -101,6 +107,8 @@ class Watchdog {
   Duration last_stop_{};         // When a process was last seen to be stopped.
   std::exception_ptr error_;     // Set once, before failed_.
   std::atomic<bool> failed_{false};
+  std::atomic<bool> nccl_due_{false};
+  bool paused_ = false;
 };
 
 }  // namespace dp::detail

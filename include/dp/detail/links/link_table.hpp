@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "dp/detail/driver/driver.hpp"
+#include "dp/detail/links/backoff.hpp"
 #include "dp/detail/links/link_selection.hpp"
 #include "dp/detail/links/verdict.hpp"
 
@@ -103,9 +104,16 @@ class LinkTable {
     return first_hidden + hidden_.try_emplace(uuid, hidden_.size()).first->second;
   }
 
+  /// Those that have not expired.
   Verdicts verdicts() const {
+    const Duration now = driver_.now();
     const std::lock_guard lock(mutex_);
-    return verdicts_;
+    Verdicts standing = verdicts_;
+    for (const auto& [link, verdict] : verdicts_.links) {
+      if (verdict.expires <= now) standing.links.erase(link);
+    }
+    if (standing.nccl && standing.nccl->expires <= now) standing.nccl.reset();
+    return standing;
   }
   /// Grows with each change to the verdicts. It takes no lock, so every operation can ask.
   std::uint64_t version() const noexcept { return version_.load(std::memory_order_acquire); }
@@ -114,6 +122,27 @@ class LinkTable {
     const std::lock_guard lock(mutex_);
     version_.fetch_add(1, std::memory_order_release);
     change(verdicts_);
+  }
+
+  // These two give the verdict for an error its expiry, unless the one before it has none.
+  void retire(const GpuPair& link, LinkVerdict verdict) {
+    const Duration now = driver_.now();
+    change_verdicts([&](Verdicts& verdicts) {
+      const LinkVerdict* old = verdicts.find(link);
+      if (verdict.state == LinkState::failed && (old == nullptr || old->expires != Duration::max()))
+        verdict.expires = link_backoffs_[link].after_error(now);
+      verdicts.links[link] = std::move(verdict);
+    });
+  }
+  void retire(NcclVerdict verdict) {
+    const Duration now = driver_.now();
+    change_verdicts([&](Verdicts& verdicts) {
+      const std::optional<NcclVerdict>& old = verdicts.nccl;
+      if (old && old->needs_child) return;
+      if (verdict.is_for_error() && (!old || old->expires != Duration::max()))
+        verdict.expires = nccl_backoff_.after_error(now);
+      verdicts.nccl = std::move(verdict);
+    });
   }
 
   /// Held while a child process probes, so that groups which start together pay for one.
@@ -125,6 +154,8 @@ class LinkTable {
   std::set<GpuPair> open_;  // Each holds a slot at both ends.
   std::map<std::array<char, 16>, int> hidden_;
   Verdicts verdicts_;
+  std::map<GpuPair, Backoff> link_backoffs_;
+  Backoff nccl_backoff_;
   std::atomic<std::uint64_t> version_{0};
   std::mutex child_mutex_;
 };

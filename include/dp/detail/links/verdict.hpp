@@ -6,6 +6,7 @@
 #include <string>
 
 #include "dp/detail/driver/process_state.hpp"
+#include "dp/options.hpp"
 #include "dp/report.hpp"
 
 namespace dp::detail {
@@ -15,6 +16,7 @@ struct LinkVerdict {
   LinkState state = LinkState::failed;  ///< Or corrupt, hung, suspended or unproved.
   int code = 0;
   std::string reason;
+  Duration expires = Duration::max();  ///< On the driver's clock. Only that of an error does.
 
   /// A copy over it may hang, so only a child process may try it again.
   bool needs_child() const { return state != LinkState::failed && state != LinkState::corrupt; }
@@ -26,6 +28,13 @@ struct NcclVerdict {
   int code = 0;
   std::string reason;
   bool needs_child = false;  ///< It ended a child process, and would end this one.
+  Duration expires = Duration::max();
+
+  /// Whether NCCL returned an error, as opposed to hanging or giving wrong bytes.
+  bool is_for_error() const {
+    return !needs_child && (cause == Fallback::Cause::nccl_error ||
+                            (cause == Fallback::Cause::nccl_init && code != 0));
+  }
 };
 
 /// What the process has found out about its links and NCCL.
