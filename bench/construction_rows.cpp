@@ -11,6 +11,7 @@ double construction_ms(Rig& rig, Transport first, const std::string& child,
                        const TensorList& tensors) {
   Options options;
   options.child_prover = child;
+  options.measure_budget = Duration::zero();  // The rows named choice show what that takes.
   options.transports.assign(std::find(all_transports.begin(), all_transports.end(), first),
                             all_transports.end());
   rig.clear();

@@ -73,7 +73,7 @@ int run_all(std::vector<std::string> arguments) {
   Table table(rig.describe(ranks));
   if (stream) {
     StreamRig streams(rig, ranks);
-    host ? add_stream_host_rows(table, streams) : add_stream_rows(table, rig, streams);
+    host ? add_stream_host_rows(table, rig, streams) : add_stream_rows(table, rig, streams);
     return table.run();
   }
   if (!only_emulated) {

@@ -21,6 +21,6 @@ void add_stream_rows(Table& table, Rig& shared, StreamRig& rig);
 void add_overlap_rows(Table& table, StreamRig& rig);
 void add_training_rows(Table& table, StreamRig& rig);
 /// Their baseline is right only with an NCCL that nccl_without_p2p.py has made.
-void add_stream_host_rows(Table& table, StreamRig& rig);
+void add_stream_host_rows(Table& table, Rig& shared, StreamRig& rig);
 
 }  // namespace dp::bench

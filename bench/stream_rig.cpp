@@ -53,31 +53,33 @@ void StreamRig::require_nccl() const {
   }
 }
 
-const std::vector<Communicator>& StreamRig::communicators(Transport transport, bool checked) {
+const std::vector<Communicator>& StreamRig::communicators(std::optional<Transport> transport,
+                                                          bool checked) {
   Shared& shared = communicators_[{transport, checked}];
   if (!shared.refusal.empty()) throw Skip(shared.refusal);
   if (is_healthy(shared.ranks)) return shared.ranks;
-  if (transport == Transport::nccl) require_nccl();
+  const Transport first = transport.value_or(Transport::nccl);
+  if (first == Transport::nccl) require_nccl();
   shared.ranks.clear();
-  count_build(shared.builds, "the Communicator over " + std::string(to_string(transport)));
+  count_build(shared.builds, "the Communicator over " + std::string(to_string(first)));
   Options options;
-  options.transports = {transport};
+  if (transport) options.transports = {first};
   if (transport == Transport::nccl) options.transports.push_back(Transport::p2p);
   options.verify_every = checked ? 1 : 0;
   options.caller_timeout = std::chrono::seconds(3);
   options.transfer_timeout = std::chrono::seconds(2);
   options.nccl_timeout = std::chrono::seconds(15);
   shared.ranks = Communicator::all(devices_, options);
-  if (const TransportReport state = shared.ranks[0].report()[transport]; !state.available) {
-    shared.refusal = "no " + std::string(to_string(transport)) + ": " + state.reason;
+  if (const TransportReport state = shared.ranks[0].report()[first]; !state.available) {
+    shared.refusal = "no " + std::string(to_string(first)) + ": " + state.reason;
     shared.ranks.clear();
     throw Skip(shared.refusal);
   }
   return shared.ranks;
 }
 
-Contender StreamRig::with_dp(std::string name, const Collective& work, Transport transport,
-                             bool checked) {
+Contender StreamRig::with_dp(std::string name, const Collective& work,
+                             std::optional<Transport> transport, bool checked) {
   streams();
   Contender contender{std::move(name), work.expectation, {}, communicators(transport, checked)};
   std::vector<PreparedCall> calls;
@@ -156,7 +158,9 @@ Result StreamRig::compare(const std::vector<Contender>& contenders, Batch batch,
   for (std::size_t i = 0; i < contenders.size(); ++i) {
     result.counters[i].second /= calls;
     if (contenders[i].ranks.empty()) continue;
-    check_carrier(before[i], contenders[i].ranks[0].report(), contenders[i].transport);
+    const Report report = contenders[i].ranks[0].report();
+    if (contenders[i].transport || report.fallback_count != 0)
+      check_carrier(before[i], report, contenders[i].transport);
   }
   result.microseconds /= calls;
   return result;

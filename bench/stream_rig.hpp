@@ -22,7 +22,8 @@ struct Contender {
   std::vector<Communicator> ranks = {};
   bool uses_bare_nccl = false;
 
-  Transport transport = Transport::staged;  ///< The only one by which `ranks` may carry bytes.
+  /// The only one by which `ranks` may carry bytes; empty if they may choose.
+  std::optional<Transport> transport = std::nullopt;
 };
 
 /// The calls of one sample, which are queued back to back.
@@ -47,8 +48,8 @@ class StreamRig {
 
   /// Skips the benchmark if the ranks share a GPU, and NCCL's kernels could not all run there.
   void require_nccl() const;
-  // Each skips the benchmark if its transport is not to be had.
-  Contender with_dp(std::string name, const Collective& work, Transport transport,
+  // Each skips the benchmark if its transport is not to be had. With none, dp chooses.
+  Contender with_dp(std::string name, const Collective& work, std::optional<Transport> transport,
                     bool checked = true);
   Contender with_nccl(const Collective& work);
 
@@ -63,7 +64,7 @@ class StreamRig {
     int builds = 0;
   };
 
-  const std::vector<Communicator>& communicators(Transport transport, bool checked);
+  const std::vector<Communicator>& communicators(std::optional<Transport> transport, bool checked);
   void finish(const Contender& contender) const;
 
   DeviceList devices_;
@@ -71,7 +72,7 @@ class StreamRig {
   Streams streams_;
   std::optional<BareNccl> nccl_;
   int nccl_builds_ = 0;
-  std::map<std::pair<Transport, bool>, Shared> communicators_;
+  std::map<std::pair<std::optional<Transport>, bool>, Shared> communicators_;
 };
 
 }  // namespace dp::bench

@@ -138,6 +138,52 @@ Result blocking_calls(Rig& shared, StreamRig& rig, StreamCase what) {
   return result;
 }
 
+/// The first time in the result is the default's, and the others are those of forced transports.
+Result against_best_forced(Result result, const char* calls, StreamCase what,
+                           const Report& report) {
+  if (report.fallback_count != 0)
+    throw std::runtime_error("dp fell back: " + report.fallbacks.back().reason);
+  std::string best(to_string(all_transports[0]));
+  for (const Transport transport : all_transports) {
+    const std::string name(to_string(transport));
+    if (time_in(result, name) < time_in(result, best)) best = name;
+  }
+  result.lines.push_back(
+      {std::string(calls) + " by default, checked, us: 1.1 x the best forced transport",
+       what.name(), result.microseconds, time_in(result, best), 1.1 * time_in(result, best),
+       report.last_route + ", against " + best + "; timing " + report.measurement_summary});
+  return result;
+}
+
+Result stream_choice(StreamRig& rig, StreamCase what) {
+  const Collective work = what.on(rig);
+  std::vector<Contender> contenders{rig.with_dp("dp", work, std::nullopt)};
+  for (const Transport transport : all_transports) {
+    contenders.push_back(rig.with_dp(std::string(to_string(transport)), work, transport));
+    // Where NCCL comes first, smaller calls still go as packets and pieces.
+    if (transport == Transport::nccl) contenders.back().transport.reset();
+  }
+  Result result = rig.compare(contenders, what.batch());
+  return against_best_forced(std::move(result), "stream-ordered calls", what,
+                             contenders[0].ranks[0].report());
+}
+
+Result blocking_choice(Rig& shared, StreamRig& rig, StreamCase what) {
+  const Collective work = what.on(rig);
+  rig.require_nccl();
+  std::vector<Side> sides;
+  const auto add = [&](const std::string& name, std::optional<Transport> transport) {
+    const Operation operation = work.prepare(shared.replicator({transport, rig.ranks(), 1}));
+    sides.push_back({name, work.expectation, [operation] { operation.run(); }});
+  };
+  add("dp", std::nullopt);
+  for (const Transport transport : all_transports)
+    add(std::string(to_string(transport)), transport);
+  Result result = compare(sides);
+  return against_best_forced(std::move(result), "blocking calls", what,
+                             shared.replicator({std::nullopt, rig.ranks(), 1}).report());
+}
+
 using StreamMeasure = std::function<Result(StreamRig&, StreamCase)>;
 
 void add_stream_case(Table& table, StreamRig& rig, const std::string& section, StreamCase what,
@@ -154,6 +200,15 @@ void add_every_kind(Table& table, StreamRig& rig, const std::string& section,
       add_stream_case(table, rig, section, {kind, bytes}, measure);
     }
   }
+}
+
+void add_choice_rows(Table& table, Rig& shared, StreamRig& rig, const std::string& section) {
+  const std::vector<std::uint64_t> sizes{4 * kib,  32 * kib, 256 * kib, 3 * mib,
+                                         24 * mib, 64 * mib, 256 * mib};
+  add_every_kind(table, rig, section + "/stream", sizes, stream_choice);
+  add_every_kind(
+      table, rig, section + "/blocking", sizes,
+      [&shared](StreamRig& on, StreamCase what) { return blocking_choice(shared, on, what); });
 }
 
 }  // namespace
@@ -181,11 +236,13 @@ void add_stream_rows(Table& table, Rig& shared, StreamRig& rig) {
   add_training_rows(table, rig);
   add_every_kind(table, rig, "large", {64 * mib, 256 * mib}, large_calls);
   add_stream_case(table, rig, "large", {CollectiveKind::all_reduce, 256 * mib, true}, large_calls);
+  add_choice_rows(table, shared, rig, "choice");
 }
 
-void add_stream_host_rows(Table& table, StreamRig& rig) {
+void add_stream_host_rows(Table& table, Rig& shared, StreamRig& rig) {
   add_every_kind(table, rig, "host", {4 * kib, 16 * kib, 256 * kib, 4 * mib, 64 * mib, 256 * mib},
                  host_calls);
+  add_choice_rows(table, shared, rig, "host-choice");
 }
 
 }  // namespace dp::bench

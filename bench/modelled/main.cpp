@@ -9,6 +9,7 @@
 #include "dp/sim.hpp"
 #include "dp/topology_text.hpp"
 #include "modelled/bounds.hpp"
+#include "modelled/choice_rows.hpp"
 #include "table.hpp"
 
 namespace dp::bench {
@@ -160,5 +161,6 @@ int main(int argc, char** argv) {
     table.add("modelled/all_reduce_in_place/" + machine.name,
               [=] { return dp::bench::modelled_all_reduce(machine, true); });
   }
+  dp::bench::add_choice_rows(table);
   return table.run();
 }

@@ -24,7 +24,8 @@ struct Options {
   /// Throws InvalidArgument, naming the variable, if one is malformed.
   Options();
 
-  /// The transports allowed, in order of preference. DP_TRANSPORTS=p2p,staged
+  /// The transports allowed, in order of preference. Left alone, it lets dp take the one that it
+  /// has measured to be fastest. DP_TRANSPORTS=p2p,staged
   std::vector<Transport> transports{Transport::nccl, Transport::p2p, Transport::staged};
   /// Pairs of GPUs whose link must carry nothing, NCCL's traffic included. DP_AVOID_LINKS=0-1,2-3
   std::vector<std::pair<Device, Device>> avoid_links;
@@ -63,12 +64,16 @@ struct Options {
 
   Backend backend;
 
-  // These two are for a Communicator.
-  /// Keeps reductions off NCCL, so that a run gives the same bits whatever fails.
-  /// DP_REPEATABLE=on|off
+  /// Lets no measurement decide how a reduction adds. It also keeps a Communicator's reductions off
+  /// NCCL, so that they give the same bits whatever fails. DP_REPEATABLE=on|off
   bool repeatable = false;
-  /// How long a stream is held after a final error, before its kernel traps. DP_ERROR_GRACE=60s
+  /// How long a Communicator holds a stream after a final error, before its kernel traps.
+  /// DP_ERROR_GRACE=60s
   Duration error_grace = std::chrono::seconds(60);
+
+  /// How long construction may spend timing the routes, so that each call takes the fastest. With
+  /// zero, calls take the first in a fixed order. DP_MEASURE=2s|off
+  Duration measure_budget = std::chrono::seconds(2);
 };
 
 namespace detail {

@@ -36,6 +36,20 @@ struct LinkReport {
   std::string reason = {};      ///< Why it is not open.
   double bytes_per_second = 0;  ///< The slower direction's rate in the proof; 0 if not measured.
   bool slow = false;            ///< Clearly slower than staging between the same GPUs.
+  bool bypassed = false;        ///< It is open, but dp's own routes go round it, which is faster.
+};
+
+/// The routes' times for one kind and size of call, as construction found them.
+struct RouteMeasurement {
+  struct Time {
+    std::string route;
+    double seconds = 0;
+  };
+
+  std::string operation;
+  std::uint64_t bytes = 0;  ///< Of its input or its output, whichever is larger.
+  std::vector<Time> times;
+  std::string chosen;  ///< The route that such a call takes.
 };
 
 struct TransportReport {
@@ -106,6 +120,9 @@ struct Report {
 
   /// How often dp has by itself taken a route that gave an error back into use.
   std::uint64_t recovery_count = 0;
+
+  std::vector<RouteMeasurement> measurements;  ///< Those of one operation follow each other.
+  std::string measurement_summary;             ///< How long they took, or why there are none.
 
   const TransportReport& operator[](Transport transport) const {
     return transports.at(static_cast<std::size_t>(transport));

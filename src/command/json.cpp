@@ -39,6 +39,7 @@ Json links_json(const Target& target, const std::vector<LinkReport>& links) {
     entry["reason"] = assumed && !link->link.capable ? assumed_incapable : link->reason;
     entry["bytes_per_second"] = link->bytes_per_second > 0 ? Json(link->bytes_per_second) : Json();
     entry["slow"] = link->slow;
+    entry["bypassed"] = link->bypassed;
   }
   return list;
 }

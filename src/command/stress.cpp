@@ -104,6 +104,7 @@ int run_stress(const Common& common, const StressArguments& arguments) {
               << std::endl;
   };
   Options options = target.options(ramp.devices);
+  options.measure_budget = Duration::zero();  // It would load all GPUs ahead of the ramp.
   // With this little, the simulator's short bursts take the routes that real ones do.
   if (target.simulated())
     options.staging_bytes = std::min<std::uint64_t>(options.staging_bytes, 512 << 10);

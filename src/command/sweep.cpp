@@ -142,7 +142,8 @@ std::vector<Transport> allowed_in(const Sweep& sweep, const SweepColumn& column)
 void measure_column(Sweep& sweep, SweepColumn& column, Options options, std::size_t done) {
   const std::string name(to_string(column.transport));
   options.transports = allowed_in(sweep, column);
-  options.log = nullptr;  // Fallbacks are listed under the table.
+  options.measure_budget = Duration::zero();  // Each column is one route, however fast others are.
+  options.log = nullptr;                      // Fallbacks are listed under the table.
   show_progress(sweep, "starting " + name);
   Subject subject(sweep, options);
   const TransportReport state = sweep.report.emplace(subject.report())[column.transport];

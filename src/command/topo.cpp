@@ -47,10 +47,15 @@ void print_matrix(const Report& report) {
 void print_legend(const Target& target, const Report& report) {
   std::map<std::pair<char, std::string>, std::vector<std::string>> groups;
   std::vector<std::string> slow;
+  std::vector<std::string> bypassed;
   bool assumed = false;
   for (const LinkReport& link : report.links) {
     assumed = assumed || (!link.link.capable && target.assumes(link.a, link.b));
     if (link.slow) slow.push_back(pair_text(link.a, link.b));
+    if (link.bypassed) {
+      bypassed.push_back(pair_text(link.a, link.b) + " (" +
+                         decimal(link.bytes_per_second / 1e9, 1) + " GB/s)");
+    }
     groups[{mark_of(link.state), std::string(to_string(link.state))}].push_back(
         pair_text(link.a, link.b));
   }
@@ -68,6 +73,39 @@ void print_legend(const Target& target, const Report& report) {
     }
   }
   if (!slow.empty()) std::cout << wrapped("  ", "slower than the host: " + some_of(slow));
+  if (!bypassed.empty())
+    std::cout << wrapped("  ", "so slow that dp goes round: " + some_of(bypassed));
+}
+
+/// "512K ". Sizes are rounded to whole shares, so they may lie just below a power of two.
+std::string size_label(std::uint64_t bytes) {
+  const double kibibytes = static_cast<double>(bytes) / 1024;
+  return kibibytes < 1000 ? decimal(kibibytes, 0) + "K " : decimal(kibibytes / 1024, 0) + "M ";
+}
+
+/// The table is of one operation, with a row for each route.
+void print_measurements(const Report& report, const std::string& operation) {
+  constexpr std::size_t width = 8;
+  std::cout << wrapped("timing  ", report.measurement_summary);
+  std::vector<RouteMeasurement> sizes;
+  std::copy_if(report.measurements.begin(), report.measurements.end(), std::back_inserter(sizes),
+               [&](const RouteMeasurement& each) { return each.operation == operation; });
+  if (sizes.empty()) return;
+  std::cout << '\n'
+            << operation << " in " << (report.simulated ? "modelled " : "")
+            << "microseconds; dp takes the route with a *\n"
+            << std::string(width, ' ');
+  for (const RouteMeasurement& size : sizes) std::cout << padded(size_label(size.bytes), width);
+  for (const RouteMeasurement::Time& row : sizes.front().times) {
+    std::cout << '\n' << std::left << std::setw(width) << row.route;
+    for (const RouteMeasurement& size : sizes) {
+      const auto time = std::find_if(size.times.begin(), size.times.end(),
+                                     [&](const auto& each) { return each.route == row.route; });
+      const std::string figure = time == size.times.end() ? "-" : decimal(time->seconds * 1e6, 0);
+      std::cout << padded(figure + (size.chosen == row.route ? '*' : ' '), width);
+    }
+  }
+  std::cout << '\n';
 }
 
 /// The library words a reason as if CUDA had answered, which is not so for an assumed pair.
@@ -83,7 +121,8 @@ std::string transport_reason(const Target& target, const Report& report, Transpo
   return reason;
 }
 
-void print_text(const Target& target, const Report& report, const std::string& route) {
+void print_text(const Target& target, const Report& report, const std::string& route,
+                const std::string& operation) {
   std::cout << target.heading(report);
   print_matrix(report);
   print_legend(target, report);
@@ -94,7 +133,9 @@ void print_text(const Target& target, const Report& report, const std::string& r
     std::cout << wrapped(label, (report[transport].available ? "yes: " : "no: ") +
                                     transport_reason(target, report, transport));
   }
-  std::cout << wrapped("route   ", route) << target.notes_text();
+  std::cout << wrapped("route   ", route);
+  print_measurements(report, operation);
+  std::cout << target.notes_text();
 }
 
 /// Graphviz takes UTF-8, which a file's name need not be, and copies control characters into SVG.
@@ -147,6 +188,16 @@ Json topo_json(const Target& target, const Report& report, const std::string& ro
   body["operation"] = name_of(arguments.operation);
   body["bytes"] = arguments.bytes;
   body["route"] = route;
+  body["measurement_summary"] = report.measurement_summary;
+  Json& measurements = body["measurements"] = Json::array();
+  for (const RouteMeasurement& row : report.measurements) {
+    Json& entry = measurements.emplace_back();
+    entry["operation"] = row.operation;
+    entry["bytes"] = row.bytes;
+    for (const RouteMeasurement::Time& time : row.times)
+      entry["seconds"][time.route] = time.seconds;
+    entry["chosen"] = row.chosen;
+  }
   body["fallbacks"] = fallbacks_json(report.fallbacks);
   return body;
 }
@@ -164,6 +215,8 @@ int run_topo(const Common& common, const TopoArguments& arguments) {
   }
   options.log = nullptr;  // The output says the rest.
   options.journal.clear();
+  // The checks are part of what a program's calls cost, and so bear on their routes.
+  options.verify_every = Options().verify_every;
   Replicator replicator(devices, options);
   const std::string plan =
       CheckedOperation(replicator, arguments.operation, arguments.bytes, false).plan();
@@ -178,7 +231,7 @@ int run_topo(const Common& common, const TopoArguments& arguments) {
   } else if (arguments.dot) {
     print_dot(target, report, operation + ": " + route);
   } else {
-    print_text(target, report, operation + ": " + route);
+    print_text(target, report, operation + ": " + route, std::string(name_of(arguments.operation)));
   }
   return 0;
 }

@@ -4,9 +4,10 @@
 #include <utility>
 
 #include "dp/detail/driver/devices.hpp"
-#include "dp/detail/execution/transports.hpp"
+#include "dp/detail/execution/stopwatch.hpp"
 #include "dp/detail/planning/plan_text.hpp"
 #include "dp/detail/values/host_memory.hpp"
+#include "execution/measure_routes.hpp"
 
 namespace dp::detail {
 namespace {
@@ -55,11 +56,13 @@ std::shared_ptr<Engine> Engine::start(DeviceList ranks, Options options, ChildPr
 
 Engine::Engine(DeviceList ranks, Options options, ChildProbe child_probe, const char* call)
     : options_(std::move(options)),
+      measures_(shown_kind(call) == "Replicator"),
       child_probe_(child_probe),
       ranks_(std::move(ranks)),
       monitor_(ranks_, options_, shown_kind(call)),
       executor_(std::make_unique<Executor>(ranks_, options_, monitor_)),
       transports_(std::make_unique<Transports>(*executor_, call)),
+      chooser_(std::make_unique<RouteChooser>(*executor_, *transports_)),
       queue_(driver().process(), ranks_, options_.caller_timeout, monitor_.status()) {}
 
 Engine::~Engine() = default;
@@ -82,8 +85,33 @@ void Engine::probe(const char* call, const char* operation, Probing probing,
     executor_->restore_limits();
     executor_->kernels().open();
     transports_->open(call, operation, probing, unproved);
+    if (measures_) measure(call, operation);
     return true;
   });
+}
+
+void Engine::measure(const char* call, const char* operation) {
+  chooser_->set_times({});
+  if (const std::string reason = why_unmeasured(options_, ranks().size()); !reason.empty()) {
+    monitor_.update(
+        [&](Report& report) { report.measurement_summary = "nothing, since " + reason; });
+    return;
+  }
+  const std::optional<Failure> failure =
+      measure_routes(*executor_, *transports_, *chooser_, call, operation);
+  const Collective samples{CollectiveKind::barrier, call, operation};
+  KernelSession& kernels = executor_->kernels();
+  if (kernels.device_bytes() != 0) retire_bad_links(samples);
+  if (failure && failure->kind != Failure::Kind::local) {
+    transports_->retire(*failure, samples);
+  } else if (failure) {
+    monitor_.fell_back({Fallback::Cause::retry, operation, failure->devices, failure->code,
+                        failure->what + "; no more routes are timed"});
+  }
+  // The kernels get memory again when a call needs them.
+  if (kernels.in_use()) kernels.open();
+  executor_->restore_limits();
+  executor_->free_scratch();
 }
 
 void Engine::prepare(Prepared& prepared) {
@@ -121,27 +149,12 @@ std::future<void> Engine::post(Prepared& prepared, StreamDependency after) {
   return queue_.post(std::move(after), [this, &prepared] { complete(prepared); });
 }
 
-Algorithm Engine::choose(const Collective& collective, Checking checking) {
-  const Algorithm other = transports_->choose(collective, checking);
-  // NCCL keeps its place in an order that the user gave.
-  const bool may_yield = other == Algorithm::reduce || !has_chosen_order_;
-  KernelSession& kernels = executor_->kernels();
-  const Router& router = transports_->router();
-  // The number of the host's copies grows with the square of the ranks.
-  const std::uint64_t largest =
-      kernels.budget() / 4 * (other == Algorithm::nccl ? 2 : ranks().size());
-  return kernels.in_use() && may_yield && checking != Checking::confirming &&
-                 router.suits_kernels(collective, largest) && kernels.reserve(router)
-             ? Algorithm::kernels
-             : other;
-}
-
 void Engine::compile(Executable& executable, const Collective& collective, Checking checking,
                      const Progress& progress) {
   for (;;) {
     try {
-      return executor_->compile(executable, collective, choose(collective, checking),
-                                transports_->router(), checking, progress);
+      const Route route = chooser_->choose(collective, checking);
+      if (chooser_->compile(executable, collective, route, checking, progress)) return;
     } catch (const OutOfMemory&) {
       // dp can do without the kernels, whose memory may be just what is missing.
       if (executor_->kernels().device_bytes() == 0) throw;

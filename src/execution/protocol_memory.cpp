@@ -26,7 +26,10 @@ protocol::Deadlines deadlines_for(const Options& options) {
 
 ProtocolMemory::ProtocolMemory(Driver& driver, const DeviceList& devices, ProcessGroup* processes,
                                const LaunchLimits& limits, const protocol::Deadlines& deadlines)
-    : driver_(driver), processes_(processes), own_(devices.size()) {
+    : driver_(driver),
+      processes_(processes),
+      own_(devices.size()),
+      uncounted_(limits.layout.ranks) {
   using protocol::Vector;
   const protocol::Layout& layout = limits.layout;
   const std::uint64_t box_bytes = layout.box_vectors() * sizeof(Vector);
@@ -216,19 +219,32 @@ protocol::RankSet ProtocolMemory::bad_links(int rank) const {
   return static_cast<protocol::RankSet>(bad) & links(rank);
 }
 
-void ProtocolMemory::add_bytes(int rank, Bytes& bytes) const {
+protocol::Totals ProtocolMemory::totals(int rank) const {
+  protocol::Totals sum{};
   for (const protocol::ChannelStatus& status : statuses(rank)) {
-    bytes[static_cast<std::size_t>(Transport::nccl)] += load_word(status.totals.nccl_bytes);
-    bytes[static_cast<std::size_t>(Transport::p2p)] += load_word(status.totals.link_bytes);
-    bytes[static_cast<std::size_t>(Transport::staged)] += load_word(status.totals.host_bytes);
+    sum.exchanges += load_word(status.totals.exchanges);
+    sum.nccl_bytes += load_word(status.totals.nccl_bytes);
+    sum.link_bytes += load_word(status.totals.link_bytes);
+    sum.host_bytes += load_word(status.totals.host_bytes);
   }
+  return sum;
+}
+
+void ProtocolMemory::add_bytes(int rank, Bytes& bytes) const {
+  const protocol::Totals all = totals(rank);
+  const protocol::Totals& before = uncounted_[rank];
+  bytes[static_cast<std::size_t>(Transport::nccl)] += all.nccl_bytes - before.nccl_bytes;
+  bytes[static_cast<std::size_t>(Transport::p2p)] += all.link_bytes - before.link_bytes;
+  bytes[static_cast<std::size_t>(Transport::staged)] += all.host_bytes - before.host_bytes;
 }
 
 std::uint64_t ProtocolMemory::operations(int rank) const {
-  std::uint64_t count = load_word(context(rank).status->collectives);
-  for (const protocol::ChannelStatus& status : statuses(rank))
-    count += load_word(status.totals.exchanges);
-  return count;
+  return load_word(context(rank).status->collectives) + totals(rank).exchanges -
+         uncounted_[rank].exchanges;
+}
+
+void ProtocolMemory::restart_totals() {
+  for (int rank = 0; rank < ranks(); ++rank) uncounted_[rank] = totals(rank);
 }
 
 }  // namespace dp::detail

@@ -269,8 +269,14 @@ Report StreamEngine::report(int rank) {
   if (network_) report[Transport::nccl] = {!watchdog_->failed(), network_->state()};
   Bytes bytes{};
   for (int each = 0; each < memory_->ranks(); ++each) memory_->add_bytes(each, bytes);
-  for (std::size_t i = 0; i < bytes.size(); ++i)
-    report.transports[i].bytes += bytes[i] - probed_bytes_[i];
+  for (std::size_t i = 0; i < bytes.size(); ++i) report.transports[i].bytes += bytes[i];
+  const DeviceList& gpus = transports_->devices();
+  for (LinkReport& link : report.links) {
+    const auto a = std::find(gpus.begin(), gpus.end(), link.a) - gpus.begin();
+    const auto b = std::find(gpus.begin(), gpus.end(), link.b) - gpus.begin();
+    link.bypassed = link.state == LinkState::open && !unused_links_.empty() &&
+                    protocol::has(unused_links_[a], static_cast<unsigned>(b));
+  }
   report.operations = memory_->operations(rank);
   report.verified_operations = limits_.checks_nccl ? report.operations : 0;
   if (const char* route = orders_[rank].route) {

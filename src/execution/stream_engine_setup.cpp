@@ -4,6 +4,7 @@
 
 #include "dp/detail/driver/await_frees.hpp"
 #include "dp/detail/driver/nccl_versions.hpp"
+#include "dp/detail/execution/stopwatch.hpp"
 #include "dp/detail/execution/stream_engine.hpp"
 #include "dp/detail/execution/transports.hpp"
 
@@ -58,7 +59,11 @@ void StreamEngine::start(DeviceList own_devices, Options options, ChildProbe chi
   check_options(communicator_call, options);
   check_busy_gpus(options, own_devices);
   // The ranks vote through the host, and a call that has returned has no other last resort.
-  if (!is_allowed(options, Transport::staged)) options.transports.push_back(Transport::staged);
+  if (!is_allowed(options, Transport::staged)) {
+    options.transports.push_back(Transport::staged);
+    // The user's order must not pass for the default one now.
+    if (!has_chosen_order(options)) options.measure_budget = Duration::zero();
+  }
   engine_ =
       Engine::start(std::move(own_devices), std::move(options), child_probe, communicator_call);
   if (processes_) {
@@ -106,6 +111,14 @@ void StreamEngine::set_up() {
       limits_.through_host = limits_.through_host || each != 0;
   }
 
+  std::string unmeasured = why_unmeasured(options, all.size());
+  if (processes_) {
+    for (const FixedText<100>& each : processes_->all_gather(FixedText<100>(unmeasured))) {
+      if (unmeasured.empty()) unmeasured = each.str();
+    }
+  }
+  measures_ = unmeasured.empty();
+
   watchdog_ = std::make_unique<Watchdog>(executor, *transports_, *memory_, processes_.get());
   Watchdog& watchdog = *watchdog_;
   try_kernels();
@@ -114,21 +127,26 @@ void StreamEngine::set_up() {
   if (probes) probe(false);
   start_nccl();
   if (!nccl_) limits_.bucket_vectors = 0;
-  executor.monitor().update([this](Report& report) {
+  executor.monitor().update([&](Report& report) {
     report.scratch_bytes = memory_->device_bytes();
     report.staging_bytes = memory_->pinned_bytes();
+    if (!measures_) report.measurement_summary = "nothing, since " + unmeasured;
   });
   watchdog.look();
   watch_ = driver().watch([&watchdog] { return watchdog.look(); });
-  if (!processes_) return;
-
   if (probes && nccl_) probe(true);
-  Bytes own{};
-  memory_->add_bytes(processes_->rank(), own);
-  for (const Bytes& each : processes_->all_gather(own)) {
-    for (std::size_t i = 0; i < each.size(); ++i) probed_bytes_[i] += each[i];
+  if (measures_) {
+    measure();
+    await_frees(driver(), engine_->ranks(), options.caller_timeout, communicator_call);
   }
-  watchdog.look();
+  if (!processes_ && !measures_) return;
+
+  // Between these barriers no rank has a kernel running.
+  if (processes_) processes_->barrier();
+  watchdog.pause();
+  memory_->restart_totals();
+  watchdog.resume(nccl_ ? &*nccl_ : nullptr);
+  if (processes_) processes_->barrier();
 }
 
 Status StreamEngine::on_own_queues(Duration limit,
@@ -139,6 +157,12 @@ Status StreamEngine::on_own_queues(Duration limit,
     first = queue_one(ranks[i], own_queues_[i]);
   for (std::size_t i = 0; i < ranks.size() && !first.ok(); ++i)
     memory_->tell(ranks[i], &protocol::Control::stopped, 1);
+  const Status waited = await_own_queues(limit);
+  return first.ok() ? waited : first;
+}
+
+Status StreamEngine::await_own_queues(Duration limit) {
+  Status first;
   for (const Queue queue : own_queues_) {
     const Status status = poll_for(driver(), limit, [&] {
       if (processes_ && !watch_) watchdog_->look();
@@ -259,8 +283,8 @@ void StreamEngine::start_nccl() {
 void StreamEngine::connect_nccl(const char* operation) {
   StreamTransports& transports = *transports_;
   Executor& executor = engine_->executor();
-  if (const std::optional<Failure> failure =
-          GuardedNccl::connect(executor.nccl(), *memory_, own_queues_, limits_.bucket_vectors)) {
+  if (const std::optional<Failure> failure = GuardedNccl::connect(
+          executor.nccl(), *memory_, own_queues_, limits_.bucket_vectors, least_nccl_bytes())) {
     if (!failure->recoverable()) give_up(engine_->options(), communicator_call, *failure);
     // The other processes must hear of it first, since their kernels may be waiting for this one's.
     if (processes_) transports.take_out(*failure, operation);
@@ -295,14 +319,10 @@ void StreamEngine::retry_nccl() {
       watchdog_->pause();
       const auto resume = gsl::finally([this] { watchdog_->resume(nccl_ ? &*nccl_ : nullptr); });
       nccl_.reset();
-      // A copy that is refused must not stop the kernels, as a launch would.
-      Status queued;
-      const Status copied =
-          on_own_queues(engine_->options().transfer_timeout, [&](int rank, Queue queue) {
-            if (queued.ok()) queued = memory_->forget_nccl_failure(rank, queue.stream);
-            return Status{};
-          });
-      if (!queued.ok() || !copied.ok()) return;
+      bool queued = true;
+      for (const int rank : ranks)
+        queued = queued && memory_->forget_nccl_failure(rank, own_queues_[rank].stream).ok();
+      if (!await_own_queues(engine_->options().transfer_timeout).ok() || !queued) return;
       engine_->transports().restart_nccl(communicator_call, operation);
       if (transports_->has_nccl()) connect_nccl(operation);
       if (nccl_) engine_->executor().monitor().recovered(operation, "NCCL");

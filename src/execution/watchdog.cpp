@@ -48,6 +48,15 @@ Duration Watchdog::look() noexcept try {
   return driver_.now() + std::chrono::milliseconds(1);
 }
 
+void Watchdog::leave_unused(const std::vector<protocol::RankSet>& links) {
+  const std::lock_guard lock(mutex_);
+  // A link that the kernels have given up must not go unnoticed behind the change.
+  retire_links();
+  for (std::size_t rank = 0; rank < links.size(); ++rank) seen_[rank].unused = links[rank];
+  published_ = 0;
+  publish_links();
+}
+
 void Watchdog::pause() {
   const std::lock_guard lock(mutex_);
   paused_ = true;
@@ -201,8 +210,9 @@ void Watchdog::retire_links() {
 void Watchdog::publish_links() {
   if (std::exchange(published_, transports_.generation()) == transports_.generation()) return;
   for (const int rank : memory_.own_ranks()) {
-    memory_.tell(rank, &protocol::Control::links,
-                 transports_.router().links_of(rank) & ~seen_[rank].unusable);
+    memory_.tell(
+        rank, &protocol::Control::links,
+        transports_.router().links_of(rank) & ~(seen_[rank].unusable | seen_[rank].unused));
   }
 }
 

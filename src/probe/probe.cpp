@@ -75,6 +75,8 @@ class MachineProbe {
     options.nccl_timeout = request_.nccl_timeout;
     if (!request_.nccl_path.empty()) options.nccl_path = request_.nccl_path;
     options.prove = true;
+    // Only the doctor asks which links are slow.
+    options.measure_budget = std::chrono::seconds(request_.operations ? 2 : 0);
     options.verify_every = 0;
     options.peer_cap = 8;
     options.max_busy_gpus = 0;
@@ -141,14 +143,10 @@ class MachineProbe {
     return copy_rates(options(), {{from, to}}, timed_bytes(driver_)).front();
   }
 
-  /// The engine times a short copy, so launch costs or a busy GPU can make a good link look slow.
+  /// The engine times a short copy, much of whose time is its launch.
   void time_link(LinkReport& link) {
     const double rate = std::min(rate_of(link.a, link.b), rate_of(link.b, link.a));
-    if (rate == 0) return;
-    link.bytes_per_second = rate;
-    link.slow =
-        link.slow &&
-        rate < std::min(rate_of(link.a, Device::host()), rate_of(Device::host(), link.b)) / 2;
+    if (rate != 0) link.bytes_per_second = rate;
   }
 
   void time_host_copies() {

@@ -52,10 +52,11 @@ struct QueuedCopy {
   CopyEnd source;
   std::optional<sim::Corruption> corruption = std::nullopt;
   std::vector<std::byte> staged = {};  ///< What a pageable source held during the call.
+  bool moves_bytes = world->moves_bytes();
 
   void stage() {
     const auto* begin = static_cast<const std::byte*>(from);
-    if (world->description.move_bytes) staged.assign(begin, begin + bytes);
+    if (moves_bytes) staged.assign(begin, begin + bytes);
     source.block = nullptr;
   }
 
@@ -65,7 +66,7 @@ struct QueuedCopy {
       return world->poison(only(hop.from) | only(hop.to), cuda_code::illegal_address);
     }
     count_copy(world->statistics, hop, bytes);
-    if (!world->description.move_bytes) return;
+    if (!moves_bytes) return;
     deliver(to, staged.empty() ? from : staged.data(), bytes, corruption, world->random);
   }
 };

@@ -206,11 +206,13 @@ std::shared_ptr<void> SimDriver::watch(std::function<Duration()> tick) {
 void SimDriver::enter(Phase phase, const char* /*name*/) noexcept {
   const Lock lock(world_.mutex);
   if (phase == Phase::operation) ++world_.statistics.operations;
+  if (phase == Phase::timing) world_.timing_threads.insert(std::this_thread::get_id());
   world_.host_wait.enter();
 }
 
 void SimDriver::leave() noexcept {
   const Lock lock(world_.mutex);
+  world_.timing_threads.erase(std::this_thread::get_id());
   world_.host_wait.leave();
 }
 

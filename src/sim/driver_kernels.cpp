@@ -147,7 +147,7 @@ Status SimDriver::launch_kernel(const char* call, Queue queue, std::uint64_t tra
   if (!status.ok()) return status;
   auto job = std::make_shared<Job>();
   job->add_flow(world_.path({queue.device, queue.device}), traffic / 2);
-  if (world_.description.move_bytes) {
+  if (world_.moves_bytes()) {
     job->effect = [run = std::move(body), gpu = stream->gpu] { run(gpu); };
   }
   ++world_.statistics.kernel_launches;

@@ -165,7 +165,7 @@ void NcclGroup::run(World& world) const {
       if (!world.kernel_may_touch(nccl_group_call, gpus[output.rank], output.data, bytes)) return;
       world.statistics.nccl_bytes += bytes;
     }
-    if (!world.description.move_bytes) continue;
+    if (!world.description.move_bytes || !moves_bytes) continue;
 
     const NcclCall& call = exchange.call;
     std::optional<std::uint64_t> reduced_at;

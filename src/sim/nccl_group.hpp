@@ -68,6 +68,7 @@ struct NcclGroup {
 
   std::vector<int> gpus;  ///< By rank.
   std::vector<Exchange> exchanges;
+  bool moves_bytes = true;
   std::string mismatch;  ///< Why the calls do not make a valid group; empty if they do.
 
  private:

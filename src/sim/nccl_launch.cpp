@@ -54,6 +54,7 @@ Status SimCommunicators::launch(gsl::span<const NcclOperation> operations) {
   if (const Status status = collect_streams(operations, next); !status.ok()) return status;
   if (next.streams.empty()) return Status::nccl(0, call);
   next.group = std::make_shared<NcclGroup>(gpus_, ring_, operations);
+  next.group->moves_bytes = world_.moves_bytes();
   if (!next.group->mismatch.empty()) {
     world_.violate(call, next.group->mismatch);
     next.hangs = true;
@@ -119,7 +120,8 @@ Status SimCommunicators::begin_launch(Launch launch, std::optional<Launch>& slot
   launch.thread = std::this_thread::get_id();
   world_.nccl_launchers.push_back(launch.thread);
   slot = std::move(launch);
-  pending_polls = world_.random.below(3);
+  // On the clock the launch has had its time, and a pause would add an arbitrary one.
+  pending_polls = world_.description.schedule == sim::Schedule::timed ? 0 : world_.random.below(3);
   return Status::nccl(nccl_code::in_progress, nccl_group_call);
 }
 

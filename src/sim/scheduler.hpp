@@ -51,6 +51,9 @@ class Scheduler {
   /// From now on, no work on these GPUs finishes.
   void halt(GpuSet gpus) { halted_ |= gpus; }
 
+  /// `is_shared(gpu)` says whether dp's work has to take turns there with another program's.
+  void share_gpus_if(std::function<bool(int)> is_shared) { is_shared_ = std::move(is_shared); }
+
   Duration now() const { return statistics_.time; }
   /// Runs one job that needs no waiting for; false if there is none.
   bool run_one();
@@ -80,6 +83,7 @@ class Scheduler {
 
   // The timing of work.
   void start(const JobPtr& job);
+  Duration wait_for_slices(const Job& job);
   JobPtr pick();
   void expire_timers();
   Duration next_deadline(bool with_host) const;
@@ -98,6 +102,8 @@ class Scheduler {
   std::vector<std::vector<SimStream*>> active_;
   std::vector<SimStream*> unexamined_;  // Streams whose first task has not been examined.
   std::vector<int> busy_;
+  std::vector<Duration> slice_ends_;  // By GPU, of dp's current or next time slice.
+  std::function<bool(int)> is_shared_;
   GpuSet halted_ = 0;
   std::uint64_t tasks_ = 0;
   std::uint64_t progress_ = 0;

@@ -12,7 +12,8 @@ Scheduler::Scheduler(const sim::Description& description, const sim::Model& mode
       timed_(description.schedule == sim::Schedule::timed),
       random_(description.seed ^ 0x5c4ed01eU),
       active_(description.topology.gpus.size()),
-      busy_(active_.size()) {}
+      busy_(active_.size()),
+      slice_ends_(active_.size()) {}
 
 SimStream& Scheduler::open_stream(int gpu, bool callers, bool blocking) {
   if (spare_.empty()) spare_.push_back(&streams_.emplace_back());
@@ -38,7 +39,9 @@ void Scheduler::count_busy(GpuSet gpus, int change) {
     if ((gpus & 1) == 0) continue;
     if (busy_[gpu] == 0) take(statistics_.busy_gpus);
     busy_[gpu] += change;
-    if (busy_[gpu] == 0) give_back(statistics_.busy_gpus);
+    if (busy_[gpu] != 0) continue;
+    give_back(statistics_.busy_gpus);
+    slice_ends_[gpu] = {};
   }
 }
 

@@ -22,7 +22,22 @@ Duration time_alone(const Job& job) {
 
 }  // namespace
 
+Duration Scheduler::wait_for_slices(const Job& job) {
+  constexpr Duration slice = std::chrono::milliseconds(2);
+  GpuSet gpus = 0;
+  for (const SimStream* stream : job.arrived) gpus |= stream->tasks.front().busy;
+  Duration begin = now();
+  for (int gpu = 0; gpus != 0; ++gpu, gpus >>= 1) {
+    if ((gpus & 1) == 0 || !is_shared_(gpu)) continue;
+    Duration& end = slice_ends_[gpu];
+    if (end <= now()) end = now() + slice + Duration(random_.below(slice.count()));
+    begin = std::max(begin, end - slice);
+  }
+  return begin - now();
+}
+
 void Scheduler::start(const JobPtr& job) {
+  if (timed_) job->latency = later(job->latency, wait_for_slices(*job));
   if (!timed_) {
     job->latency = time_alone(*job);
     job->flows.clear();

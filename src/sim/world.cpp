@@ -16,6 +16,9 @@ World::World(sim::Description machine)
   statistics.device_bytes_on.resize(gpu_count);
   statistics.peers.resize(gpu_count);
   statistics.link_bytes.assign(gpu_count, std::vector<std::uint64_t>(gpu_count));
+  scheduler.share_gpus_if([this](int gpu) {
+    return faults.trigger_on_gpus(FaultKind::gpu_busy, only(gpu)) != nullptr;
+  });
 }
 
 void World::violate(const char* call, const std::string& problem) {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
@@ -22,6 +23,11 @@ struct World {
   explicit World(sim::Description machine);
 
   bool has(Device device) const { return device.ordinal() >= 0 && device.ordinal() < gpu_count; }
+
+  /// Whether the copies, kernels and collectives that this thread queues now are to have effects.
+  bool moves_bytes() const {
+    return description.move_bytes && timing_threads.count(std::this_thread::get_id()) == 0;
+  }
 
   /// Records a broken rule.
   void violate(const char* call, const std::string& problem);
@@ -73,6 +79,7 @@ struct World {
   std::uint64_t wait_to_drop = 0;  ///< In the count of Statistics::event_waits.
   std::uint64_t call_to_fail = 0;  ///< In the count of Statistics::driver_calls.
   const char* failed_call = "";
+  std::set<std::thread::id> timing_threads;  ///< Those in Phase::timing, in which no other nests.
   bool nccl_loaded = false;
   /// One entry for each group that NCCL has yet to enqueue: the thread that launched it.
   std::vector<std::thread::id> nccl_launchers;

@@ -44,6 +44,11 @@ std::string timeout_problem(Duration timeout) {
   return timeout > detail::longest_timeout ? "must be at most a year (8760h)" : "";
 }
 
+std::string budget_problem(Duration budget) {
+  if (budget < Duration::zero()) return "must not be negative";
+  return budget == Duration::zero() ? "" : timeout_problem(budget);
+}
+
 std::string bucket_problem(std::uint64_t bytes) {
   return bytes < 256 || bytes > (std::uint64_t{1} << 30) ? "must be 256 B to 1 GiB" : "";
 }
@@ -97,6 +102,13 @@ Options::Options() : log(log_to_stderr) {
   if (const Setting setting{"DP_MAX_BUSY_GPUS", "a number of GPUs, or 0 for no cap"}) {
     max_busy_gpus = setting.is_off() ? 0 : setting.small_count();
   }
+  if (const Setting setting{"DP_MEASURE", "on, off, or a time such as 500ms or 5s"}) {
+    if (setting.is_off()) {
+      measure_budget = Duration::zero();
+    } else if (!setting.is_on()) {
+      read_setting(setting, measure_budget, &Setting::duration, budget_problem);
+    }
+  }
   if (const Setting setting{"DP_PROVE", "on or off"}) prove = setting.flag();
   if (const Setting setting{"DP_REPEATABLE", "on or off"}) repeatable = setting.flag();
   if (const Setting setting{"DP_CHILD_PROVER", "auto, on, off, or the path of the dp command"}) {
@@ -144,6 +156,8 @@ void detail::check_options(std::string_view call, const Options& options) {
   check_timeout("caller_timeout", options.caller_timeout);
   check_timeout("transfer_timeout", options.transfer_timeout);
   check_timeout("nccl_timeout", options.nccl_timeout);
+  check("measure_budget", budget_problem(options.measure_budget),
+        std::to_string(options.measure_budget.count()) + " ns");
   check("bucket_bytes", bucket_problem(options.bucket_bytes), std::to_string(options.bucket_bytes));
   check("staging_bytes", staging_problem(options.staging_bytes),
         std::to_string(options.staging_bytes));

@@ -106,15 +106,15 @@ void report_machine(std::string& out, const Report& report) {
 
 void report_links(std::string& out, const Report& report) {
   // The kinds of open links matter; those of closed ones would only split their groups.
-  using Key = std::tuple<LinkState, bool, std::string, std::string>;
+  using Key = std::tuple<LinkState, bool, bool, std::string, std::string>;
   std::map<Key, std::vector<const LinkReport*>> groups;
   for (const LinkReport& link : report.links) {
     const std::string kind = link.state == LinkState::open ? to_string(link.link) : "";
-    groups[{link.state, link.slow, kind, link.reason}].push_back(&link);
+    groups[{link.state, link.slow, link.bypassed, kind, link.reason}].push_back(&link);
   }
   std::string label = "links";
   for (const auto& [key, links] : groups) {
-    const auto& [state, slow, kind, reason] = key;
+    const auto& [state, slow, bypassed, kind, reason] = key;
     std::string text = std::to_string(links.size()) + " " + std::string(to_string(state));
     if (!kind.empty() && kind != "?") text += ", " + kind;
     std::set<double> rates;
@@ -127,6 +127,7 @@ void report_links(std::string& out, const Report& report) {
       text += ", " + (low == high ? low : low + " to " + high) + " GB/s";
     }
     if (slow) text += ", slower than staging";
+    if (bypassed) text += ", bypassed";
     text += ":";
     std::vector<std::string> words = report_pairs(links);
     // A long list of most of the links says less than the short lists beside it.
@@ -161,6 +162,29 @@ void report_traffic(std::string& out, const Report& report) {
               "up to " + report_bytes(report.scratch_bytes) + " of scratch per rank, " +
                   report_bytes(report.staging_bytes) +
                   (report.staging_pinned ? " pinned" : " pageable") + " for staging");
+}
+
+/// For each operation, where its route changes, and the times at its largest size.
+void report_measurements(std::string& out, const Report& report) {
+  if (report.measurement_summary.empty()) return;
+  report_line(out, "measured", report.measurement_summary);
+  const std::vector<RouteMeasurement>& rows = report.measurements;
+  for (auto first = rows.begin(); first != rows.end();) {
+    std::string text = first->operation + ": " + first->chosen;
+    auto last = first;
+    for (; last + 1 != rows.end() && last[1].operation == first->operation &&
+           last[1].bytes > last->bytes;
+         ++last) {
+      if (last[1].chosen != last->chosen)
+        text += ", " + last[1].chosen + " at " + report_bytes(last[1].bytes);
+    }
+    std::vector<std::string> times;
+    for (const RouteMeasurement::Time& each : last->times)
+      times.push_back(each.route + " " + detail::decimal(each.seconds * 1e6, 0) + " us");
+    report_line(out, "",
+                text + " (" + report_bytes(last->bytes) + ": " + detail::joined(times) + ")");
+    first = last + 1;
+  }
 }
 
 void report_fallbacks(std::string& out, const Report& report) {
@@ -207,6 +231,7 @@ std::ostream& operator<<(std::ostream& out, const Report& report) {
   report_machine(text, report);
   report_links(text, report);
   report_traffic(text, report);
+  report_measurements(text, report);
   report_fallbacks(text, report);
   return out << text;
 }

@@ -41,7 +41,9 @@ says(out "^2 GPUs .*GPU0 X \\? 0 of 8.*CUDA allows no peer access")
 lacks(out "assumed")
 
 set(input "${machines}/bug-report.txt")
+set(launcher "${CMAKE_COMMAND}" -E env DP_MEASURE=off)
 dp(0 topo --simulate - --fault nccl-missing)
+unset(launcher)
 says(out "^3 GPUs of the simulated machine")
 says(out "GPU0 X PIX\\* SYS 1 of 8")
 says(out "route broadcast of 8 MiB: .*p2p 0>1.*staged")
@@ -79,3 +81,12 @@ unset(launcher)
 
 dp(2 topo --simulate k80-x1 --fault no-device --json)
 json(GET error ".*no NVIDIA GPU.*")
+
+# The measured choice, with its figures.
+dp(0 topo --simulate gtx1080ti-x2 --fault peer-slow --op all_reduce)
+says(out "goes round: 0-1 .*route all_reduce of 8 MiB: staged.* timing took .* all_reduce in modelled .* 32M .* staged [0-9* ]+\\*")
+dp(0 topo --simulate gtx1080ti-x2 --fault peer-slow --json)
+json(GET links/0/bypassed ON)
+json(GET measurements/7/operation all_reduce)
+json(GET measurements/7/chosen staged)
+json(GET measurements/7/seconds/staged "0.00[0-9]+")

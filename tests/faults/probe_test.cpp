@@ -109,6 +109,7 @@ TEST_CASE("a link much slower than staging is reported, and no other", "[faults]
   FaultFixture fixture(description, "peer-slow:1-2");
   fixture.options.bucket_bytes = Options().bucket_bytes;
   fixture.options.staging_bytes = Options().staging_bytes;
+  fixture.options.measure_budget = Options().measure_budget;
   for (const LinkReport& link : fixture.report().links) {
     CHECK(link.bytes_per_second > 0);
     CHECK(link.slow == (link.a == 1 && link.b == 2));

@@ -76,6 +76,7 @@ std::vector<Transport> draw_transports(Random& rng) {
 Options draw_options(Random& rng, const DeviceList& ranks, bool large) {
   Options options;
   options.transports = draw_transports(rng);
+  options.measure_budget = Duration::zero();  // The oracle goes by the fixed order.
   options.bucket_bytes = large ? rng.pick({16 << 10, 256 << 10, 512 << 10})
                                : rng.pick({256, 300, 512, 1024, 2000, 4096, 16384});
   options.staging_bytes = large ? 1 << 20 : rng.pick({64 << 10, 100000, 1 << 20});

@@ -49,6 +49,32 @@ TEST_CASE("Processes take every route, whatever GPUs each can see", "[processes]
   });
 }
 
+TEST_CASE("Processes get the same figures, and make the same choice", "[processes]") {
+  JobSetup setup{2, sim::preset("gtx1080ti-x2")};
+  setup.machine.schedule = sim::Schedule::timed;
+  const bool one_declines = GENERATE(false, true);
+  run_job(setup, [one_declines](RankProcess& self) {
+    self.options.bucket_bytes = 1 << 20;
+    // These clocks keep to real time, of which a loaded machine may need much.
+    self.options.measure_budget = std::chrono::minutes(one_declines && self.rank == 1 ? 0 : 10);
+    const Communicator comm = self.join();
+    const Report report = comm.report();
+    self.expect(report.measurements.size() == (one_declines ? 0 : 11));
+    self.expect(report.operations == 0 && report[Transport::p2p].bytes == 0);
+    std::string figures = report.links.at(0).bypassed ? "bypassed" : "";
+    for (const RouteMeasurement& row : report.measurements)
+      figures += row.chosen + std::to_string(row.times.at(0).seconds);
+    const std::size_t own = std::hash<std::string>()(figures);
+    std::array<std::size_t, 2> all{};
+    self.all_gather(&own, all.data(), sizeof own);
+    self.expect(all[0] == all[1]);
+
+    const auto is_right = self.queue_sum(comm, 1 << 18);
+    comm.synchronize();
+    self.expect(is_right() && comm.report().fallback_count == 0);
+  });
+}
+
 TEST_CASE("One process is a Communicator too, and several can share a GPU", "[processes]") {
   JobSetup setup{GENERATE(1, 3), sim::preset("k80-x1")};
   run_job(setup, [](RankProcess& self) {

@@ -71,7 +71,9 @@ def protected_results(fault):
     # The fault starts once dp has made its communicator, and NCCL has carried some calls.
     after = 25 * RANKS if CLIENT == "data_parallel" else 12
     faults = "" if fault == "none" else fault
-    program = ["env", f"DP_EMULATOR_FAULTS={faults}", f"DP_EMULATOR_NCCL_AFTER={after}", *command()]
+    # A measurement would make NCCL calls of its own, and might then give NCCL nothing to carry.
+    settings = [f"DP_EMULATOR_FAULTS={faults}", f"DP_EMULATOR_NCCL_AFTER={after}", "DP_MEASURE=off"]
+    program = ["env", *settings, *command()]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.json"
         results = results_of(fault, [BIN / "dp", "run", "--report", report, "--", *program])

@@ -70,6 +70,7 @@ Options Rig::options() const {
   options.transports = case_.transports;
   options.bucket_bytes = bucket_bytes;
   options.staging_bytes = staging_bytes;
+  options.measure_budget = Duration::zero();  // Tests assert the routes of the fixed order.
   options.log = nullptr;
   return options;
 }

@@ -138,11 +138,19 @@ TEST_CASE("A field out of range is named", "[unit][options]") {
         "options.caller_timeout");
   CHECK(refused([](Options& o) { o.transfer_timeout = 0s; }) == "options.transfer_timeout");
   CHECK(refused([](Options& o) { o.nccl_timeout = -1s; }) == "options.nccl_timeout");
+  CHECK(refused([](Options& o) { o.measure_budget = -1s; }) == "options.measure_budget");
   CHECK(refused([](Options& o) { o.error_grace = 0s; }) == "options.error_grace");
   CHECK(refused([](Options& o) { o.bucket_bytes = 255; }) == "options.bucket_bytes");
   CHECK(refused([](Options& o) { o.staging_bytes = 65535; }) == "options.staging_bytes");
   CHECK(refused([](Options& o) { o.max_busy_gpus = -1; }) == "options.max_busy_gpus");
   CHECK(refused([](Options& o) { o.backend = Backend(nullptr); }) == "options.backend");
+}
+
+TEST_CASE("The budget for measuring is a time or a switch", "[unit][options]") {
+  CHECK(with("DP_MEASURE", "500ms").measure_budget == 500ms);
+  CHECK(with("DP_MEASURE", "off").measure_budget == 0s);
+  CHECK(with("DP_MEASURE", "on").measure_budget == with("DP_MEASURE", "").measure_budget);
+  CHECK_THROWS_AS(with("DP_MEASURE", "5"), InvalidArgument);
 }
 
 TEST_CASE("The default sink writes one line to stderr", "[unit][options]") {

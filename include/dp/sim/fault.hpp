@@ -49,6 +49,9 @@ enum class FaultKind : std::uint8_t {
   nccl_network,
   /// Kernels, NCCL's included, take `slowdown` times as long to reach the host. Copies are spared.
   host_slow,
+  /// In the timed schedule, another program keeps the GPU busy. dp's work there starts only in time
+  /// slices of 2 ms, and waits up to as long for each. A slice ends when dp has no work left.
+  gpu_busy,
 };
 
 enum class Corruption : std::uint8_t {

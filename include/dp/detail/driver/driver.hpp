@@ -94,7 +94,12 @@ struct ReduceLaunch {
 };
 
 /// What a series of driver calls is for.
-enum class Phase : std::uint8_t { setup, operation, fallback };
+enum class Phase : std::uint8_t {
+  setup,
+  operation,
+  fallback,
+  timing,  ///< Only the time of the work matters, so a simulator need not move its bytes.
+};
 
 /// All that dp asks of a machine. Every member is thread-safe, leaves the thread's current device
 /// and last CUDA error as it found them, and throws nothing but std::bad_alloc. Once the process
@@ -131,6 +136,12 @@ class Driver {
   virtual Status locate(const void* address, Location& location) = 0;
   /// Whether this address in another GPU's memory is mapped for the kernels of `gpu`.
   virtual bool is_mapped(Device /*gpu*/, const void* /*address*/) { return false; }
+
+  /// The NUMA node whose memory is nearest to an open GPU, or -1 if that is unknown.
+  virtual int numa_node(Device /*gpu*/) { return -1; }
+  /// Calls `job` on this thread. The host memory that it pins or first touches comes from that NUMA
+  /// node, unless the node is -1 or full, or the program has a policy of its own.
+  virtual void on_numa_node(int /*node*/, const std::function<void()>& job) { job(); }
 
   // Streams and events. dp's streams do not synchronise with the default stream.
   virtual Status create_stream(Device device, Stream& stream) = 0;

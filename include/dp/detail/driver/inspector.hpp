@@ -109,6 +109,11 @@ class Inspector {
   virtual std::uint64_t largest_distinct_transfer() {
     return std::numeric_limits<std::uint64_t>::max();
   }
+  /// The largest call with which to time a Communicator's kernels. Only a simulated machine has a
+  /// limit, since it runs them word by word.
+  virtual std::uint64_t largest_timed_by_kernels() {
+    return std::numeric_limits<std::uint64_t>::max();
+  }
 };
 
 /// The driver itself if it is an Inspector, and otherwise one with the defaults.

@@ -17,6 +17,7 @@
 namespace dp::detail {
 
 class Executor;
+class RouteChooser;
 class Transports;
 struct Outcome;
 
@@ -80,8 +81,8 @@ class Engine {
 
   void probe(const char* call, const char* operation, Probing probing,
              const UnprovedLinks& unproved);
+  void measure(const char* call, const char* operation);
   Checking next_checking() const { return sampler_.checks_next() ? Checking::on : Checking::off; }
-  Algorithm choose(const Collective& collective, Checking checking);
   void compile(Executable& executable, const Collective& collective, Checking checking,
                const Progress& progress);
   Executable& executable_for(Prepared& prepared, Checking checking, const Progress& progress = {});
@@ -94,12 +95,13 @@ class Engine {
   void judge_nccl(const Collective& collective, double deviation);
 
   const Options options_;
-  const bool has_chosen_order_ = has_chosen_order(options_);
+  const bool measures_;  // A Communicator times routes of its own, and a Flattener has none.
   ChildProbe child_probe_;
   const DeviceList ranks_;
   Monitor monitor_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Transports> transports_;
+  std::unique_ptr<RouteChooser> chooser_;
   Prepared once_;  // For calls that were not prepared.
   Sampler sampler_{options_.verify_every};
   WorkQueue queue_;

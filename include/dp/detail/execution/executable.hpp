@@ -35,9 +35,15 @@ class Executable {
   /// Where a step comes in its sequence.
   int position(int step) const { return positions_[step]; }
 
+  /// For a plan that is only timed, on arbitrary bytes: its checks run, but fail nothing. It lasts
+  /// until the next load().
+  void ignore_checks() { ignores_checks_ = true; }
+  bool ignores_checks() const { return ignores_checks_; }
+
   /// Tables from an earlier plan are reused if they are large enough.
   void load(Plan plan, Workspace& workspace, std::string_view call) {
     plan_ = std::move(plan);
+    ignores_checks_ = false;
     const std::vector<Step>& steps = plan_.steps;
     const std::vector<PlanStream>& streams = plan_.streams;
     sequences_.assign(streams.size(), {});
@@ -174,6 +180,7 @@ class Executable {
   static constexpr std::uint64_t table_step = 4096;
 
   Plan plan_;
+  bool ignores_checks_ = false;
   Results results_;
   std::vector<Sequence> sequences_;  // By stream.
   std::vector<int> positions_;       // By step.

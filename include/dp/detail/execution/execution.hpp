@@ -155,7 +155,7 @@ class Execution {
   void check(const GateStep& gate) {
     tracker_.check_calls();
     for (const auto& [sent, received, transport] : gate.checks) {
-      if (result(sent) == result(received)) continue;
+      if (result(sent) == result(received) || executable_.ignores_checks()) continue;
       throw StreamTracker::Failed(Failure::mismatch(workspace_.device(sent.rank),
                                                     workspace_.device(received.rank), transport));
     }
@@ -165,7 +165,7 @@ class Execution {
           std::max(outcome_.deviation, deviation_of(sums, results_, plan.projected_bytes));
     }
     // NCCL is not at fault until that is confirmed, so it must not be aborted.
-    if (outcome_.deviation > 1 && plan.checking == Checking::on) {
+    if (outcome_.deviation > 1 && plan.checking == Checking::on && !executable_.ignores_checks()) {
       throw StreamTracker::Failed(
           {Failure::Kind::local, {}, 0, "NCCL's result is not the sum of its inputs"});
     }

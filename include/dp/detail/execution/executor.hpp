@@ -39,6 +39,12 @@ class Executor {
     workspace_.set_staging_pinned(true);
   }
 
+  /// Frees what probes or samples have left, since calls may need far less.
+  void free_scratch() {
+    workspace_.free_scratch();
+    note_memory();
+  }
+
   /// Makes a plan and loads it. Where memory is short it plans again with smaller chunks,
   /// and keeps to those from then on.
   void compile(Executable& executable, const Collective& collective, Algorithm algorithm,

@@ -1,14 +1,16 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "dp/detail/execution/allowed_transports.hpp"
 #include "dp/detail/execution/child_probe.hpp"
-#include "dp/detail/execution/link_probe.hpp"
+#include "dp/detail/execution/link_timer.hpp"
 #include "dp/detail/links/link_table.hpp"
 
 namespace dp::detail {
@@ -92,6 +94,7 @@ class GroupLinks {
   void open(LinkProbe* probe, const std::string& why_unused, Probing probing,
             const UnprovedLinks& unproved, const char* operation) {
     for (auto& [pair, link] : links_) reset(link, why_unused);
+    lagging_.clear();
     Verdicts verdicts = table_.verdicts();
     for (auto each = verdicts.links.begin(); each != verdicts.links.end();) {
       const bool retried = probing != Probing::first && !each->second.needs_child();
@@ -112,6 +115,60 @@ class GroupLinks {
     }
     share_passes(probe != nullptr, probing != Probing::first);
     publish();
+  }
+
+  /// Times the links that looked slow in their probes again, with larger copies, until `deadline`.
+  void confirm_slow_links(Duration deadline, const char* call, const char* operation) {
+    std::optional<LinkTimer> timer;
+    std::map<Pair, LinkTimer::Rate> timed;
+    const auto rate_of = [&](const Pair& pair) {
+      if (timed.count(pair) == 0)
+        timed[pair] = timer->between(rank_at(pair.first), rank_at(pair.second), false);
+      return timed.at(pair);
+    };
+    try {
+      for (auto& [pair, link] : links_) {
+        if (link.state != LinkState::open || link.bytes_per_second == 0) continue;
+        const Pair typical = typical_like(link.link);
+        const bool behind_host =
+            link.bytes_per_second < std::min(staged_rates_[pair.first], staged_rates_[pair.second]);
+        const bool behind_kind =
+            link.bytes_per_second < suspect_ratio * links_.at(typical).bytes_per_second;
+        if (!behind_host && !behind_kind) continue;
+        if (executor_.driver().now() >= deadline) break;
+        if (!timer) timer.emplace(executor_, call, operation);
+        const LinkTimer::Rate rate = rate_of(pair);
+        const double staged =
+            behind_host ? timer->between(rank_at(pair.first), rank_at(pair.second), true).at_least
+                        : 0;
+        link.slow = rate.at_most < slow_ratio * staged;
+        if (!link.slow &&
+            !(behind_kind && rate.at_most < lagging_ratio * rate_of(typical).at_least))
+          continue;
+        lagging_.insert(pair);
+        link.bytes_per_second = rate.at_least;
+        if (link.slow) warn_of_slow(link, staged, operation);
+      }
+    } catch (const LinkTimer::Failed& failed) {
+      retire(failed.failure, operation);
+    } catch (const OutOfMemory&) {  // NOLINT(bugprone-empty-catch): no link is then called slow.
+    }
+    publish();
+  }
+
+  bool has_bypassed_link() const {
+    return std::any_of(lagging_.begin(), lagging_.end(),
+                       [this](const Pair& pair) { return links_.at(pair).bypassed; });
+  }
+  bool has_slow_link() const {
+    return std::any_of(lagging_.begin(), lagging_.end(), [this](const Pair& pair) {
+      return links_.at(pair).slow && links_.at(pair).bypassed;
+    });
+  }
+  /// The ranks at the ends of a link that is slower than it should be, or else the first rank.
+  std::vector<int> telling_roots() const {
+    if (lagging_.empty()) return {0};
+    return {rank_at(lagging_.begin()->first), rank_at(lagging_.begin()->second)};
   }
 
   /// When the first of the links that gave an error may be tried again.
@@ -244,7 +301,7 @@ class GroupLinks {
   }
 
   /// Between ranks. Those that share a GPU are always joined.
-  Rates rates() const {
+  Rates rates(bool with_bypassed = true) const {
     const DeviceList& ranks = executor_.ranks();
     Rates rates = no_links(ranks.size());
     for (std::size_t a = 0; a < ranks.size(); ++a) {
@@ -254,7 +311,8 @@ class GroupLinks {
           continue;
         }
         const LinkReport& link = links_.at(std::minmax(position(ranks[a]), position(ranks[b])));
-        if (link.state == LinkState::open) rates[a][b] = rates[b][a] = nominal_rate(link.link);
+        if (link.state == LinkState::open && (with_bypassed || !link.bypassed))
+          rates[a][b] = rates[b][a] = nominal_rate(link.link);
       }
     }
     return rates;
@@ -263,9 +321,12 @@ class GroupLinks {
  private:
   using Pair = LinkTable::Pair;
 
-  /// Timing is noisy, so a link is slow only at under half of staging's rate, three times over.
+  /// A link is slow below this share of staging's rate.
   static constexpr double slow_ratio = 0.5;
-  static constexpr int slow_trials = 3;
+  /// It lags if it is slow, or below this share of the rate of its kind.
+  static constexpr double lagging_ratio = 0.7;
+  /// Much of a probe's time is its launch, so there a lagging link can come this close to its kind.
+  static constexpr double suspect_ratio = 0.93;
 
   static GpuPair ends_of(const LinkReport& link) { return std::minmax(link.a, link.b); }
   int count() const { return static_cast<int>(gpus_.size()); }
@@ -337,38 +398,60 @@ class GroupLinks {
 
   /// Probes and times both directions of an open link, and retires it if that fails.
   bool passes(const Pair& pair, LinkProbe& probe, const char* operation) {
-    const double staged = std::min(staged_rates_[pair.first], staged_rates_[pair.second]);
     std::vector<double> rates;
     for (const auto& [from, to] : {pair, Pair(pair.second, pair.first)}) {
-      double& best = rates.emplace_back(0);
-      for (int trial = 0; trial == 0 || (trial < slow_trials && best < slow_ratio * staged);
-           ++trial) {
-        LinkProbe::Result result = probe.probe(rank_at(from), rank_at(to), false);
-        if (result.failure) {
-          retire(*result.failure, operation);
-          return false;
-        }
-        best = std::max(best, result.bytes_per_second);
+      const LinkProbe::Result result = probe.probe(rank_at(from), rank_at(to), false);
+      if (result.failure) {
+        retire(*result.failure, operation);
+        return false;
       }
+      rates.push_back(result.bytes_per_second);
     }
-    LinkReport& link = links_.at(pair);
-    link.bytes_per_second = std::min(rates[0], rates[1]);
-    const bool was_slow = std::exchange(
-        link.slow, link.bytes_per_second > 0 && link.bytes_per_second < slow_ratio * staged);
-    if (link.slow && !was_slow) {
-      const auto megabytes = [](double rate) { return std::to_string(std::llround(rate / 1e6)); };
-      std::vector<GpuPair> slow;
-      for (const auto& [other, each] : links_) {
-        if (each.slow) slow.push_back(ends_of(each));
-      }
-      monitor_.warn(operation, ": the link between " + to_string(link.a) + " and " +
-                                   to_string(link.b) + " carries " +
-                                   megabytes(link.bytes_per_second) + " MB/s, and staging " +
-                                   megabytes(staged) +
-                                   " MB/s. Unless other work kept those GPUs busy, consider " +
-                                   avoid_links_setting(options_.avoid_links, slow));
-    }
+    links_.at(pair).bytes_per_second = std::min(rates[0], rates[1]);
     return true;
+  }
+
+  /// Of the open links of its kind, the one with the median rate.
+  Pair typical_like(const Link& kind) const {
+    std::vector<std::pair<double, Pair>> alike;
+    for (const auto& [pair, link] : links_) {
+      if (link.state == LinkState::open && link.link.kind == kind.kind &&
+          link.link.nvlinks == kind.nvlinks) {
+        alike.emplace_back(link.bytes_per_second, pair);
+      }
+    }
+    std::sort(alike.begin(), alike.end());
+    return alike.at(alike.size() / 2).second;
+  }
+
+  void warn_of_slow(const LinkReport& link, double staged, const char* operation) const {
+    const auto megabytes = [](double rate) { return std::to_string(std::llround(rate / 1e6)); };
+    std::vector<GpuPair> slow;
+    for (const auto& [pair, each] : links_) {
+      if (each.slow) slow.push_back(ends_of(each));
+    }
+    monitor_.warn(operation, ": the link between " + to_string(link.a) + " and " +
+                                 to_string(link.b) + " carries " +
+                                 megabytes(link.bytes_per_second) + " MB/s, and staging " +
+                                 megabytes(staged) + " MB/s. To keep all traffic off it, set " +
+                                 avoid_links_setting(options_.avoid_links, slow));
+  }
+
+  /// dp's own routes go round a lagging link where the other links join its ends. Unless the user
+  /// has put peer copies first, they also leave one that is slower than the host.
+  void choose_bypasses() {
+    if (lagging_.empty()) return;
+    Rates good = no_links(count());
+    for (const auto& [pair, link] : links_) {
+      if (link.state == LinkState::open && lagging_.count(pair) == 0)
+        good[pair.first][pair.second] = good[pair.second][pair.first] = 1;
+    }
+    const std::vector<int> island = islands_of(good);
+    for (const Pair& pair : lagging_) {
+      LinkReport& link = links_.at(pair);
+      link.bypassed = link.state == LinkState::open && (island[pair.first] == island[pair.second] ||
+                                                        (link.slow && !has_chosen_order(options_)));
+    }
   }
 
   void take_out(LinkReport& link, LinkState state, const char* operation, int code,
@@ -383,6 +466,7 @@ class GroupLinks {
   }
 
   void publish() {
+    choose_bypasses();
     monitor_.update([this](Report& report) {
       report.links.clear();
       for (const auto& [pair, link] : links_) report.links.push_back(link);
@@ -407,6 +491,7 @@ class GroupLinks {
   Topology topology_;
   std::map<Pair, LinkReport> links_;  // By positions in gpus_, lower first.
   std::map<int, double> staged_rates_;
+  std::set<Pair> lagging_;  // Confirmed to be slower than staging or than their kind.
 };
 
 }  // namespace dp::detail

@@ -31,7 +31,7 @@ class GuardedNccl {
   /// this process's ranks.
   static std::optional<Failure> connect(NcclSession& session, const ProtocolMemory& memory,
                                         const std::vector<Queue>& queues,
-                                        std::uint64_t bucket_vectors) {
+                                        std::uint64_t bucket_vectors, std::uint64_t least_bytes) {
     const std::uint64_t floats = bucket_vectors * sizeof(protocol::Vector) / sizeof(float);
     const std::uint64_t share = floats / memory.ranks() / 4 * 4;
     // It has no say in which algorithm a size gets, so it tries the least and the most that it
@@ -39,7 +39,9 @@ class GuardedNccl {
     std::vector<NcclCall> calls{
         {CollectiveKind::broadcast, 0, floats, DType::float32, Reduction::sum},
         {CollectiveKind::all_reduce, 0, 4, DType::float32, Reduction::product}};
-    for (const std::uint64_t divisor : {1, 2}) {
+    const std::uint64_t most_divisor =
+        std::max<std::uint64_t>(floats * sizeof(float) / least_bytes, 2);
+    for (const std::uint64_t divisor : {std::uint64_t{1}, most_divisor}) {
       calls.push_back(
           {CollectiveKind::all_reduce, 0, floats / divisor, DType::float32, Reduction::sum});
       calls.push_back(

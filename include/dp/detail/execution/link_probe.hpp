@@ -21,6 +21,7 @@ class LinkProbe {
   struct Result {
     std::optional<Failure> failure;
     double bytes_per_second = 0;  ///< 0 where the probe is too small to time.
+    double seconds = 0;
   };
 
   /// The large size of the probes at construction, which must be cheap.
@@ -51,6 +52,11 @@ class LinkProbe {
       if (result.failure) break;
     }
     return result;
+  }
+
+  /// Sends whatever the buffer holds, up to large_size(), and does not look at what arrives.
+  Result time(int from, int to, std::uint64_t bytes, bool staged) {
+    return send(from, {to}, bytes, staged ? Transport::staged : Transport::p2p);
   }
 
   /// From both ends of the rank list, so that every link of NCCL's ring carries both sizes.
@@ -103,40 +109,51 @@ class LinkProbe {
       bytes /= 4;
     }
     large_ = bytes;
-    sent_.resize(divide_up(bytes, sizeof(std::uint64_t)));
-    received_.resize(sent_.size());
+  }
+
+  FlatLayout buffer_of(int rank, std::uint64_t bytes) const {
+    return layout_of(rank, buffers_[rank].data(), bytes);
+  }
+  std::vector<FlatLayout> buffers_of(const std::vector<int>& ranks, std::uint64_t bytes) const {
+    std::vector<FlatLayout> layouts;
+    for (const int rank : ranks) layouts.push_back(buffer_of(rank, bytes));
+    return layouts;
+  }
+
+  Result send(int from, const std::vector<int>& targets, std::uint64_t bytes, Transport transport) {
+    if (transport == Transport::p2p) {
+      load_peer_copy(from, targets.front(), bytes);
+    } else {
+      load(buffer_of(from, bytes), buffers_of(targets, bytes),
+           transport == Transport::nccl ? Algorithm::nccl : Algorithm::copy);
+    }
+    Result result;
+    const Duration start = executor_.driver().now();
+    result.failure = execute();
+    result.seconds = std::chrono::duration<double>(executor_.driver().now() - start).count();
+    if (!result.failure && bytes >= least_timed && result.seconds > 0)
+      result.bytes_per_second = static_cast<double>(bytes) / result.seconds;
+    return result;
   }
 
   Result send_and_compare(int from, const std::vector<int>& targets, std::uint64_t bytes,
                           Transport transport) {
-    const auto at = [&](int rank) { return layout_of(rank, buffers_[rank].data(), bytes); };
+    sent_.resize(divide_up(large_, sizeof(std::uint64_t)));
+    received_.resize(sent_.size());
     const auto on_host = [&](std::vector<std::uint64_t>& words) {
       return layout_of(host_rank, words.data(), bytes);
     };
     std::generate_n(sent_.begin(), divide_up(bytes, sizeof(std::uint64_t)),
                     [this] { return hash64(state_, ++count_); });
-    std::vector<FlatLayout> receivers;
-    for (const int rank : targets) receivers.push_back(at(rank));
-    through_host(on_host(sent_), {at(from)});
+    through_host(on_host(sent_), {buffer_of(from, bytes)});
     std::fill_n(received_.begin(), divide_up(bytes, sizeof(std::uint64_t)), filler);
-    through_host(on_host(received_), receivers);
+    through_host(on_host(received_), buffers_of(targets, bytes));
 
-    Result result;
-    if (transport == Transport::p2p) {
-      load_peer_copy(from, targets.front(), bytes);
-    } else {
-      load(at(from), receivers, transport == Transport::nccl ? Algorithm::nccl : Algorithm::copy);
-    }
-    const Duration start = executor_.driver().now();
-    result.failure = execute();
-    const std::chrono::duration<double> time = executor_.driver().now() - start;
+    Result result = send(from, targets, bytes, transport);
     if (result.failure) return result;
-    if (bytes >= least_timed && time.count() > 0) {
-      result.bytes_per_second = static_cast<double>(bytes) / time.count();
-    }
 
     for (const int rank : targets) {
-      through_host(at(rank), {on_host(received_)});
+      through_host(buffer_of(rank, bytes), {on_host(received_)});
       if (std::memcmp(sent_.data(), received_.data(), bytes) == 0) continue;
       result.failure = {transport == Transport::nccl ? Failure::Kind::nccl_mismatch
                                                      : Failure::Kind::link_mismatch,

@@ -90,6 +90,8 @@ class ProtocolMemory {
   void add_bytes(int rank, Bytes& bytes) const;
   /// The collectives and exchanges that one of its own ranks has finished.
   std::uint64_t operations(int rank) const;
+  /// Leaves the work so far out of those two. No rank may have a kernel running.
+  void restart_totals();
 
   std::uint64_t device_bytes() const {
     return own_[0].inbox.bytes() + own_[0].local.bytes() + own_[0].bucket.bytes();
@@ -117,6 +119,7 @@ class ProtocolMemory {
     return rank.first_tables + (static_cast<const std::byte*>(table) - rank.local.data());
   }
   std::byte* share_pinned_memory();
+  protocol::Totals totals(int rank) const;
 
   Driver& driver_;
   ProcessGroup* processes_;
@@ -124,6 +127,7 @@ class ProtocolMemory {
   std::vector<Rank> own_;
   std::vector<protocol::Boxes> boxes_;
   std::vector<gsl::span<const protocol::ChannelStatus>> statuses_;
+  std::vector<protocol::Totals> uncounted_;  // By rank.
   std::uint64_t table_bytes_ = 0;
   std::uint64_t pinned_bytes_ = 0;  // Of one rank.
   Memory network_messages_;

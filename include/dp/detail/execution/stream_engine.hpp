@@ -91,6 +91,7 @@ class StreamEngine {
   /// Has `queue_one` queue something on dp's stream of each of this process's ranks, and waits for
   /// it even after a failure, since it uses the memory.
   Status on_own_queues(Duration limit, const std::function<Status(int rank, Queue)>& queue_one);
+  Status await_own_queues(Duration limit);
   void try_kernels();
   void probe(bool with_nccl);
   void gather(const LaunchLimits& limits, const void* mine, void* all, std::uint64_t bytes);
@@ -98,6 +99,12 @@ class StreamEngine {
   void connect_nccl(const char* operation);
   /// Starts NCCL again after an error, if no rank has a call in flight.
   void retry_nccl();
+
+  // stream_measurement.cpp
+  class Measurer;
+  void measure();
+  /// NCCL never carries less.
+  std::uint64_t least_nccl_bytes() const;
 
   using Bytes = ProtocolMemory::Bytes;
   void follow_earlier_calls(int rank, Queue queue, bool capturing, const char* call);
@@ -122,7 +129,8 @@ class StreamEngine {
   Queue own_queue_{};              // The first of them.
   std::deque<Order> orders_;
   Memory gathered_;  // It is kept, since pinning and freeing take far longer than a small gather.
-  Bytes probed_bytes_{};
+  bool measures_ = false;
+  std::vector<protocol::RankSet> unused_links_;  // By rank, or empty without a measurement.
   std::shared_ptr<void> watch_;
 };
 

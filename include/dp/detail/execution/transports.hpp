@@ -27,6 +27,24 @@ class Transports final : public StreamTransports {
   const Router& router() const override { return router_; }
   std::uint64_t generation() const override { return generation_; }
 
+  /// The same without NCCL, and with `bypassing` also without the links that dp goes round. This
+  /// and the next last until the generation changes.
+  const Router& peer_router(bool bypassing = true) {
+    bypassing = bypassing && links_.has_bypassed_link();
+    if (!bypassing && !nccl_.in_use()) return router_;
+    std::optional<Router>& router = peer_routers_.at(bypassing ? 1 : 0);
+    if (!router) router.emplace(rates(!bypassing), options_.transports);
+    return *router;
+  }
+  const Router& host_router() {
+    if (!host_router_) host_router_.emplace(no_links(ranks()), std::vector{Transport::staged});
+    return *host_router_;
+  }
+  bool has_slow_link() const { return links_.has_slow_link(); }
+  std::vector<int> telling_roots() const { return links_.telling_roots(); }
+  /// What the latest open() has used of Options::measure_budget.
+  Duration time_spent_on_links() const { return time_spent_on_links_; }
+
   /// Opens and probes the links and then NCCL, as far as `probing` lets it pass the process's
   /// verdicts. Throws TransferError if no allowed transport then joins the ranks.
   void open(const char* call, const char* operation, Probing probing,
@@ -43,6 +61,9 @@ class Transports final : public StreamTransports {
       }
       links_.open(probe, why_links_unused(options_, nccl_.library().p2p_disabled), probing,
                   unproved, operation);
+      const Duration start = executor_.driver().now();
+      links_.confirm_slow_links(start + options_.measure_budget / 2, call, operation);
+      time_spent_on_links_ = executor_.driver().now() - start;
       nccl_.start(probe, probing, call, operation);
     } catch (const Error& error) {
       // Whatever was not probed must carry nothing.
@@ -289,14 +310,18 @@ class Transports final : public StreamTransports {
            to_string(broken->b) + ": " + broken->reason + ")";
   }
 
+  Rates rates(bool with_bypassed) const {
+    return allowed(Transport::p2p) && !hung_ ? links_.rates(with_bypassed) : no_links(ranks());
+  }
+
   void refresh() {
     NcclSupport nccl{nccl_.in_use(), nccl_.library().p2p_disabled || !links_.short_of_slots()};
     for (const Gpu& gpu : links_.topology().gpus) {
       nccl.float8 =
           nccl.float8 && nccl_reduces_float8(nccl_.library().version, gpu.compute_capability);
     }
-    const bool linked = allowed(Transport::p2p) && !hung_;
-    router_ = Router(linked ? links_.rates() : no_links(ranks()), options_.transports, nccl);
+    router_ = Router(rates(true), options_.transports, nccl);
+    peer_routers_ = {};
     ++generation_;
     retry_at_ = retry_time();
     monitor_.update([&](Report& report) {
@@ -324,7 +349,10 @@ class Transports final : public StreamTransports {
   std::uint64_t probed_bytes_ = 0;
   Duration retry_at_ = Duration::max();  // No route that gave an error is due before then.
   Backoff cut_short_;                    // For retries that could not be made, as without memory.
+  Duration time_spent_on_links_{};
   Router router_;
+  std::array<std::optional<Router>, 2> peer_routers_;
+  std::optional<Router> host_router_;
   std::uint64_t generation_ = 0;
 };
 

@@ -33,6 +33,9 @@ class Watchdog {
   void pause();
   void resume(GuardedNccl* nccl);
 
+  /// Keeps each rank's pieces off these links, which stay open. No rank may have a kernel running.
+  void leave_unused(const std::vector<protocol::RankSet>& links);
+
   /// Looks once. It returns when it has to look again, as Driver::watch asks.
   Duration look() noexcept;
 
@@ -62,6 +65,7 @@ class Watchdog {
   /// What the host remembers of one rank.
   struct Seen {
     protocol::RankSet unusable = 0;  ///< Links to ranks on the same GPU, which no table has.
+    protocol::RankSet unused = 0;
     std::uint64_t in_nccl = 0;
     Duration in_nccl_since{};
     std::vector<std::uint64_t> doubts;

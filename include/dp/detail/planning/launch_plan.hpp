@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -27,6 +28,10 @@ struct LaunchLimits {
   bool checks_nccl = false;
   bool through_host =
       false;  ///< Some ranks had no link from the start, so pieces are cut for that.
+  /// By kind of call. NCCL carries what exceeds a bucket halved so many times, so with 0 nothing.
+  /// Unless a measurement shows otherwise, two more kernels and a vote cost more than NCCL can gain
+  /// on half a bucket.
+  std::array<std::uint8_t, 7> nccl_halvings{1, 0, 0, 1, 1, 1, 1};
 
   /// What the ranks on one GPU take of it together, at most.
   static constexpr unsigned most_blocks = 64;
@@ -133,9 +138,15 @@ class CollectivePlanner {
  private:
   unsigned shares() const { return protocol::has_shares(plan_.kind) ? limits_.layout.ranks : 1; }
 
+  unsigned nccl_halvings() const {
+    const auto kind = static_cast<std::size_t>(plan_.kind);
+    return kind < limits_.nccl_halvings.size() ? limits_.nccl_halvings[kind] : 0;
+  }
+
   /// NCCL takes the copies that need no sends, and the sums that projections can check.
   bool suits_nccl(DType dtype) const {
-    if (limits_.bucket_vectors == 0 || is_point_to_point(plan_.kind)) return false;
+    if (limits_.bucket_vectors == 0 || is_point_to_point(plan_.kind) || nccl_halvings() == 0)
+      return false;
     return !is_reduction(plan_.kind) ||
            (limits_.nccl_reduces && is_projectable(dtype, common_.reduction));
   }
@@ -187,9 +198,8 @@ class CollectivePlanner {
       call.kernel = protocol::Kernel::pieces;
       call.per_channel = protocol::per_channel(call.vectors, layout.channels, layout);
     }
-    // Below that, two more kernels and a vote cost more than NCCL can gain.
     if (call.kernel == protocol::Kernel::pieces && suits_nccl(call.dtype) &&
-        2 * call.vectors * shares() > limits_.bucket_vectors) {
+        call.vectors * shares() > limits_.bucket_vectors >> nccl_halvings()) {
       call.per_channel = round_up(call.per_channel, protocol::projected_run);
       part.nccl = {plan_.kind, call.root,
                    call.vectors * sizeof(protocol::Vector) / call.element_bytes, call.dtype,

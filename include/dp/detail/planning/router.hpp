@@ -199,6 +199,15 @@ class Router {
     return tree;
   }
 
+  /// Whether any bytes pass from one rank to another, and so need a transport.
+  static bool crosses_ranks(const Collective& collective) {
+    return std::any_of(
+        collective.transfers.begin(), collective.transfers.end(), [](const Transfer& t) {
+          return t.sources.size() + t.targets.size() > 2 ||
+                 (t.sources.front().rank != host_rank && t.targets.front().rank != host_rank);
+        });
+  }
+
  private:
   /// Whether NCCL's arithmetic gives the right result, and one that can be checked if need be.
   static bool nccl_may_reduce(const Collective& collective, Checking checking) {
@@ -211,15 +220,6 @@ class Router {
       }
     }
     return checking != Checking::confirming;
-  }
-
-  /// Whether any bytes pass from one rank to another, and so need a transport.
-  static bool crosses_ranks(const Collective& collective) {
-    return std::any_of(
-        collective.transfers.begin(), collective.transfers.end(), [](const Transfer& t) {
-          return t.sources.size() + t.targets.size() > 2 ||
-                 (t.sources.front().rank != host_rank && t.targets.front().rank != host_rank);
-        });
   }
 
   /// Starting at the root, so that trees with different roots use different links at each step.

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "dp/detail/execution/executor.hpp"
+#include "dp/detail/planning/route_times.hpp"
+#include "dp/detail/processes/process_group.hpp"
+
+namespace dp::detail {
+
+/// Why routes are not to be timed with these options on this machine; empty if they are.
+std::string why_unmeasured(const Options& options, std::size_t ranks);
+
+/// Times work within a budget, and puts the figures into the report. Where each rank has a process,
+/// all must make the same calls. They then get the same figures, and so make the same choices.
+class Stopwatch {
+ public:
+  /// Ends a measurement early. What it has finished by then stands.
+  struct Stopped {
+    std::string why;
+  };
+  struct Contender {
+    std::function<void()> run;
+    std::function<void()> prepare = nullptr;  ///< Comes before each run, and is not timed.
+  };
+
+  /// The bytes that busy_delay() needs on each rank.
+  static constexpr std::uint64_t probe_bytes = 2048;
+
+  /// `spent` of Options::measure_budget is gone already. `processes` may be null.
+  Stopwatch(Executor& executor, ProcessGroup* processes, Duration spent);
+
+  /// Whether the condition holds in any process.
+  bool any(bool condition);
+  /// The seconds of one run, on the slowest rank. Throws Stopped instead if the budget is spent.
+  double time(const Contender& contender);
+  /// The best of a few runs of each, which take turns so that a passing disturbance meets them all.
+  std::vector<Timing> compare(const std::vector<Contender>& contenders);
+  /// How long a kernel has to wait for the busiest GPU, or 0 if no other work keeps any busy.
+  /// `memory` has an address on each of the executor's ranks, whose bytes it may change.
+  double busy_delay(const std::vector<std::byte*>& memory, const char* call);
+
+  /// Adds a row to the report.
+  void record(CollectiveKind kind, std::uint64_t bytes, const std::vector<std::string>& routes,
+              const std::vector<Timing>& timings, std::size_t chosen);
+  /// Sums the measurement up there. `why_stopped` is empty if it came to its end.
+  void finish(const std::string& why_stopped);
+
+ private:
+  Duration slowest(Duration own);
+
+  Executor& executor_;
+  Driver& driver_;
+  ProcessGroup* processes_;
+  Duration start_;
+  std::vector<RouteMeasurement> rows_;
+  bool was_busy_ = false;
+};
+
+}  // namespace dp::detail

@@ -1,0 +1,137 @@
+#include "dp/detail/execution/stopwatch.hpp"
+
+#include <algorithm>
+
+#include "dp/detail/driver/inspector.hpp"
+#include "dp/detail/execution/allowed_transports.hpp"
+
+namespace dp::detail {
+namespace {
+
+/// With smaller buckets, samples would show little but launches.
+constexpr std::uint64_t least_measured_bucket = std::uint64_t{1} << 20;
+
+constexpr std::size_t most_rounds = 7;
+/// A route needs no more runs once its best two are this close.
+constexpr double settled_ratio = 1.02;
+/// Nor if its third run still takes this many times as long as another route's best.
+constexpr double hopeless_ratio = 1.5;
+
+/// An idle GPU runs a tiny kernel in some 10 us, and another program's time slice is milliseconds.
+constexpr Duration longest_idle_launch = std::chrono::microseconds(250);
+constexpr std::size_t busy_samples = 5;
+
+double in_seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
+
+}  // namespace
+
+std::string why_unmeasured(const Options& options, std::size_t ranks) {
+  if (ranks < 2) return "there is one rank";
+  if (has_chosen_order(options)) return "the order of transports was given";
+  if (options.measure_budget == Duration::zero()) return "DP_MEASURE is off";
+  if (!options.prove) return "DP_PROVE is off";
+  if (options.bucket_bytes < least_measured_bucket) return "buckets are smaller than 1 MiB";
+  if (!inspector_of(*options.backend.driver()).works_in_parallel())
+    return "the simulator's random schedule says nothing of speed";
+  return "";
+}
+
+Stopwatch::Stopwatch(Executor& executor, ProcessGroup* processes, Duration spent)
+    : executor_(executor),
+      driver_(executor.driver()),
+      processes_(processes),
+      start_(driver_.now() - spent) {}
+
+Duration Stopwatch::slowest(Duration own) {
+  if (processes_ == nullptr) return own;
+  const std::vector<Duration> all = processes_->all_gather(own);
+  return *std::max_element(all.begin(), all.end());
+}
+
+bool Stopwatch::any(bool condition) { return slowest(Duration(condition ? 1 : 0)).count() != 0; }
+
+double Stopwatch::time(const Contender& contender) {
+  if (contender.prepare) contender.prepare();
+  // This also lines the processes up.
+  if (any(driver_.now() - start_ >= executor_.options().measure_budget))
+    throw Stopped{"the budget (DP_MEASURE) ran out"};
+  const Duration begin = driver_.now();
+  contender.run();
+  return in_seconds(slowest(driver_.now() - begin));
+}
+
+std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders) {
+  std::vector<std::vector<double>> samples(contenders.size());  // Each in rising order.
+  for (std::size_t round = 0; round < most_rounds; ++round) {
+    double best = 0;
+    for (const std::vector<double>& own : samples) {
+      if (!own.empty() && (best == 0 || own[0] < best)) best = own[0];
+    }
+    for (std::size_t i = 0; i < contenders.size(); ++i) {
+      std::vector<double>& own = samples[i];
+      if (own.size() >= 2 && own[1] <= settled_ratio * own[0]) continue;
+      if (own.size() >= 3 && own[0] > hopeless_ratio * best) continue;
+      const double seconds = time(contenders[i]);
+      own.insert(std::upper_bound(own.begin(), own.end(), seconds), seconds);
+    }
+  }
+  std::vector<Timing> timings;
+  for (const std::vector<double>& own : samples) timings.push_back({own[0], own[1] - own[0]});
+  return timings;
+}
+
+double Stopwatch::busy_delay(const std::vector<std::byte*>& memory, const char* call) {
+  const Options& options = executor_.options();
+  Duration worst{};
+  for (std::size_t rank = 0; rank < memory.size(); ++rank) {
+    const Queue queue = executor_.workspace()
+                            .stream({PlanStream::Kind::kernels, static_cast<int>(rank)}, 1, call)
+                            .queue();
+    ReduceLaunch launch;
+    launch.elements = probe_bytes / 2 / sizeof(float);
+    launch.input_count = 1;
+    launch.inputs[0] = memory[rank];
+    launch.output = memory[rank] + probe_bytes / 2;
+    std::array<Duration, busy_samples> times{};
+    for (Duration& each : times) {
+      const Duration begin = driver_.now();
+      check(driver_, driver_.reduce(queue, launch), call, queue.device);
+      const Status status = poll_for(driver_, options.transfer_timeout, [&] {
+        const Status own = driver_.query_stream(queue);
+        // After a query that fails the kernel may still run, and so still need its memory.
+        return own.ok() || own.fatal() ? own : Status::cuda(cuda_code::not_ready, own.call);
+      });
+      if (status.pending())
+        give_up(options, call, Failure::hang({queue.device}, options.transfer_timeout));
+      check(driver_, status, call, queue.device);
+      each = driver_.now() - begin;
+    }
+    std::sort(times.begin(), times.end());
+    if (times[busy_samples / 2] > longest_idle_launch) worst = std::max(worst, times.back());
+  }
+  worst = slowest(worst);
+  was_busy_ = was_busy_ || worst != Duration::zero();
+  return in_seconds(worst);
+}
+
+void Stopwatch::record(CollectiveKind kind, std::uint64_t bytes,
+                       const std::vector<std::string>& routes, const std::vector<Timing>& timings,
+                       std::size_t chosen) {
+  RouteMeasurement& row = rows_.emplace_back(
+      RouteMeasurement{std::string(name_of(kind)), bytes, {}, routes.at(chosen)});
+  for (std::size_t i = 0; i < routes.size(); ++i)
+    row.times.push_back({routes[i], timings[i].seconds});
+}
+
+void Stopwatch::finish(const std::string& why_stopped) {
+  std::string summary = "took " + duration_text(driver_.now() - start_);
+  if (was_busy_) summary += " while other work kept a GPU busy, so only wide gaps count";
+  if (!why_stopped.empty())
+    summary += "; " + why_stopped + ", so what was not timed keeps the fixed order";
+  executor_.monitor().update([&](Report& report) {
+    report.measurements = std::move(rows_);
+    report.measurement_summary = std::move(summary);
+  });
+}
+
+}  // namespace dp::detail

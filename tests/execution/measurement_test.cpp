@@ -1,0 +1,217 @@
+// Routes are chosen by their times on the simulator's clock. The options are the default ones.
+
+#include <sstream>
+
+#include "dp/communicator.hpp"
+#include "faults/fixture.hpp"
+
+namespace dp::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+sim::Description on_the_clock(sim::Description description) {
+  description.schedule = sim::Schedule::timed;
+  return description;
+}
+
+class TimedFixture : public FaultFixture {
+ public:
+  explicit TimedFixture(const sim::Description& description, std::string_view faults = "")
+      : FaultFixture(on_the_clock(description), faults) {
+    options.bucket_bytes = Options().bucket_bytes;
+    options.staging_bytes = Options().staging_bytes;
+    options.measure_budget = Options().measure_budget;
+  }
+  explicit TimedFixture(std::string_view preset, std::string_view faults = "")
+      : TimedFixture(sim::preset(preset), faults) {}
+
+  void slow_down(std::string_view fault, double slowdown) const {
+    machine.inject(fault_with(fault, [&](sim::Fault& each) { each.slowdown = slowdown; }));
+  }
+
+  std::uint64_t bytes_between(int a, int b) const {
+    const sim::Statistics statistics = machine.statistics();
+    return statistics.link_bytes[a][b] + statistics.link_bytes[b][a];
+  }
+
+  /// Sums 1 MiB on a new Communicator, CHECKs the result, and gives the report.
+  Report sum_on_streams() {
+    const std::vector<Communicator> handles = Communicator::all(machine.devices(), options);
+    const Report before = handles[0].report();
+    CHECK(before.operations == 0);
+    CHECK(before[Transport::p2p].bytes + before[Transport::staged].bytes == 0);
+    constexpr std::int64_t count = 1 << 18;
+    std::vector<float*> data;
+    for (const Communicator& each : handles) {
+      const Device gpu = each.rank();
+      data.push_back(static_cast<float*>(machine.allocate(gpu, count * sizeof(float))));
+      std::fill_n(data.back(), count, static_cast<float>(each.rank() + 1));
+      each.all_reduce(TensorView(data.back(), gpu, DType::float32, {count}), Reduction::sum);
+    }
+    const int ranks = machine.gpu_count();
+    const int sum = ranks * (ranks + 1) / 2;
+    for (const Communicator& each : handles) {
+      each.synchronize();
+      const float* own = data[each.rank()];
+      CHECK(std::count(own, own + count, static_cast<float>(sum)) == count);
+    }
+    CHECK(handles[0].report().fallback_count == 0);
+    return handles[0].report();
+  }
+};
+
+Spec large(Op op) { return {op, {{DType::float32, {1 << 20}}}}; }
+
+std::string bypassed_links(const Report& report) {
+  std::string text;
+  for (const LinkReport& link : report.links) {
+    if (link.bypassed)
+      text += std::to_string(link.a.ordinal()) + "-" + std::to_string(link.b.ordinal());
+  }
+  return text;
+}
+
+std::string choices_for_largest(const Report& report) {
+  std::string text;
+  for (const RouteMeasurement& row : report.measurements) {
+    if (row.bytes == 32 << 20) text += row.operation + " " + row.chosen + ", ";
+  }
+  return text;
+}
+
+}  // namespace
+
+TEST_CASE("each kind of call is timed, and the report shows the choice", "[measurement]") {
+  TimedFixture fixture("gtx1080ti-x2");
+  const Report report = fixture.report();
+  CHECK(report.measurements.size() >= 7 * 8);
+  for (const RouteMeasurement& row : report.measurements) {
+    CAPTURE(row.operation, row.bytes);
+    double chosen = 0;
+    for (const auto& [route, seconds] : row.times) chosen = route == row.chosen ? seconds : chosen;
+    CHECK(chosen > 0);
+    for (const RouteMeasurement::Time& time : row.times) CHECK(chosen < 1.1 * time.seconds);
+  }
+  CHECK(report.operations == 0);
+  CHECK(fixture.machine.statistics().operations == 0);
+  CHECK(fixture.machine.statistics().device_bytes.live == 0);
+  CHECK(fixture.log.empty());
+  std::ostringstream text;
+  text << report;
+  CHECK_THAT(text.str(), ContainsSubstring("measured") && ContainsSubstring("all_gather: "));
+}
+
+TEST_CASE("a slow link loses to the host, unless the user says otherwise", "[measurement]") {
+  TimedFixture fixture("gtx1080ti-x2");
+  fixture.slow_down("peer-slow", GENERATE(2, 20));
+  std::string carrier = "staged";
+  SECTION("by default") {}
+  SECTION("in the user's order") {
+    fixture.options.transports = p2p_and_staged();
+    carrier = "p2p";
+  }
+  SECTION("without a budget") {
+    fixture.options.measure_budget = 0s;
+    carrier = "nccl";
+  }
+  CHECK(fixture.run(large(Op::broadcast)) == carrier);
+  CHECK(fixture.report().measurements.empty() == (carrier != "staged"));
+  CHECK(fixture.fallbacks() == "");
+}
+
+TEST_CASE("peer copies go round a link that is slower than its kind", "[measurement]") {
+  TimedFixture fixture(
+      sim::uniform(4, GENERATE(Link{LinkKind::pix, 0, true}, Link{LinkKind::nvswitch, 12, true})));
+  fixture.options.transports = p2p_and_staged();
+  fixture.slow_down("peer-slow:1-2", GENERATE(2, 20));
+  CHECK(bypassed_links(fixture.report()) == "1-2");
+  const std::uint64_t before = fixture.bytes_between(1, 2);
+  CHECK(fixture.run({Op::all_gather, {{DType::float32, {1 << 18}}}}) == "p2p");
+  CHECK(fixture.bytes_between(1, 2) == before);
+}
+
+TEST_CASE("no measurement bears on a repeatable reduction", "[measurement]") {
+  const auto plan_with = [](std::string_view faults, Duration budget, Op op) {
+    TimedFixture fixture(sim::uniform(3), faults);
+    fixture.options.repeatable = true;
+    fixture.options.measure_budget = budget;
+    return CheckedOperation(fixture.rig, large(op)).prepare(fixture.replicator()).plan();
+  };
+  CHECK(plan_with("peer-slow:0-1", 2s, Op::all_reduce) == plan_with("", 0s, Op::all_reduce));
+  CHECK(plan_with("peer-slow:0-1", 2s, Op::broadcast) != plan_with("", 0s, Op::broadcast));
+}
+
+TEST_CASE("copies take over where kernels reach the host slowly", "[measurement]") {
+  TimedFixture fixture(sim::uniform(2, {LinkKind::phb, 0, false}), "host-slow");
+  CHECK(fixture.run(large(Op::all_reduce)) == "staged");
+  CHECK(fixture.run({Op::all_reduce, {{DType::float32, {1 << 14}}}}) == "staged");
+  CHECK_THAT(fixture.report().last_route, !ContainsSubstring("kernels"));
+}
+
+TEST_CASE("a busy GPU condemns no link, and hides none that is slow", "[measurement]") {
+  sim::Description description = sim::uniform(4);
+  description.seed = GENERATE(range(0, 6));
+  const bool slow = description.seed % 2 == 1;
+  TimedFixture fixture(description, slow ? "gpu-busy:1, peer-slow:1-2" : "gpu-busy:1");
+  fixture.options.transports = p2p_and_staged();
+  CHECK(bypassed_links(fixture.report()) == (slow ? "1-2" : ""));
+  CHECK(fixture.log.size() == (slow ? 1 : 0));
+}
+
+TEST_CASE("a busy GPU leaves a clear choice as it is", "[measurement]") {
+  TimedFixture idle("gtx1080ti-x2", "peer-slow");
+  TimedFixture busy("gtx1080ti-x2", "peer-slow, gpu-busy:1");
+  busy.options.measure_budget = 10s;
+  CHECK(choices_for_largest(busy.report()) == choices_for_largest(idle.report()));
+  CHECK_THAT(busy.report().measurement_summary, ContainsSubstring("busy"));
+}
+
+TEST_CASE("what the budget does not reach keeps the fixed order", "[measurement]") {
+  TimedFixture fixture("gtx1080ti-x2");
+  fixture.slow_down("peer-slow", 3);
+  fixture.options.measure_budget = 1ms;
+  CHECK(fixture.run(large(Op::broadcast)) == "nccl");
+  CHECK_THAT(fixture.report().measurement_summary, ContainsSubstring("ran out"));
+  CHECK(fixture.machine.now() < 50ms);
+}
+
+TEST_CASE("a failure during the measurement is a fallback like any other", "[measurement]") {
+  const auto [fault, fallback, carrier] = GENERATE(table<std::string, std::string, std::string>({
+      {"nccl-op", "nccl-error", "p2p"},
+      {"nccl-hang", "nccl-timeout", "staged"},
+      {"peer-error", "peer-error 0-1", "nccl"},
+      {"oom", "", "nccl"},
+  }));
+  CAPTURE(fault);
+  TimedFixture fixture("gtx1080ti-x2");
+  fixture.machine.inject(fault_above(fault, 1 << 20));
+  CHECK_THAT(fixture.report().measurement_summary, ContainsSubstring("fixed order"));
+  fixture.machine.clear_faults();
+  CHECK(fixture.run(large(Op::broadcast)) == carrier);
+  CHECK(fixture.fallbacks() == fallback);
+}
+
+TEST_CASE("a Communicator leaves a link that is slower than the host", "[measurement]") {
+  const bool slow = GENERATE(false, true);
+  TimedFixture fixture(sim::uniform(3), slow ? "peer-slow:0-2" : "");
+  const Report report = fixture.sum_on_streams();
+  CHECK(bypassed_links(report) == (slow ? "0-2" : ""));
+  CHECK(report.last_route == "pieces");
+  CHECK((report[Transport::staged].bytes > 0) == slow);
+  CHECK(report[Transport::p2p].bytes > 0);
+}
+
+TEST_CASE("a Communicator takes NCCL only where it is faster", "[measurement]") {
+  // NCCL's ring can do without the missing link, and pieces must pass through the host there.
+  const bool mesh = GENERATE(true, false);
+  sim::Description description = sim::uniform(mesh ? 2 : 4, {LinkKind::nvlink, 2, true});
+  if (!mesh) description.connect(0, 2, {LinkKind::sys, 0, false});
+  TimedFixture fixture(description, "host-slow");
+  fixture.options.bucket_bytes = 1 << 20;
+  fixture.options.repeatable = !mesh && GENERATE(false, true);
+  CHECK(fixture.sum_on_streams().last_route ==
+        (mesh || fixture.options.repeatable ? "pieces" : "nccl"));
+}
+
+}  // namespace dp::test
