@@ -85,10 +85,7 @@ void read_card_throttling(nvmlDevice_t device, Card& card) {
 }
 
 void read_card_nvlinks(const Nvml& api, nvmlDevice_t device, Card& card) {
-  for (unsigned link = 0; link < NVML_NVLINK_MAX_LINKS; ++link) {
-    nvmlEnableState_t state = NVML_FEATURE_DISABLED;
-    if (!api.ok("nvmlDeviceGetNvLinkState", device, link, &state) || state != NVML_FEATURE_ENABLED)
-      continue;
+  for (const unsigned link : active_nvlinks(api, device)) {
     ++card.nvlinks;
     for (const auto counter : {NVML_NVLINK_ERROR_DL_REPLAY, NVML_NVLINK_ERROR_DL_RECOVERY,
                                NVML_NVLINK_ERROR_DL_CRC_FLIT, NVML_NVLINK_ERROR_DL_CRC_DATA}) {

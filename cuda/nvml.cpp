@@ -23,11 +23,7 @@ struct LinkEnd {
 };
 
 void read_nvlinks(const Nvml& api, LinkEnd& end) {
-  if (api.nvlink_state == nullptr) return;
-  for (unsigned link = 0; link < NVML_NVLINK_MAX_LINKS; ++link) {
-    nvmlEnableState_t state = NVML_FEATURE_DISABLED;
-    if (api.nvlink_state(end.handle, link, &state) != NVML_SUCCESS) continue;
-    if (state != NVML_FEATURE_ENABLED) continue;
+  for (const unsigned link : active_nvlinks(api, end.handle)) {
     unsigned type = 0;
     nvmlPciInfo_t remote{};
     if (api.nvlink_remote_type != nullptr &&
@@ -98,6 +94,16 @@ const Nvml& nvml() noexcept {
     return api;
   }();
   return loaded;
+}
+
+std::vector<unsigned> active_nvlinks(const Nvml& api, nvmlDevice_t device) {
+  std::vector<unsigned> links;
+  for (unsigned link = 0; api.nvlink_state != nullptr && link < NVML_NVLINK_MAX_LINKS; ++link) {
+    nvmlEnableState_t state = NVML_FEATURE_DISABLED;
+    if (api.nvlink_state(device, link, &state) == NVML_SUCCESS && state == NVML_FEATURE_ENABLED)
+      links.push_back(link);
+  }
+  return links;
 }
 
 std::vector<std::vector<Link>> read_links(const Nvml* api, const std::vector<Gpu>& gpus) {

@@ -37,6 +37,8 @@ inline constexpr unsigned nvml_remote_switch = 2;
 /// Loads and starts NVML once, for good.
 const Nvml& nvml() noexcept;
 
+std::vector<unsigned> active_nvlinks(const Nvml& api, nvmlDevice_t device);
+
 /// What lies between each two GPUs, which NVML finds by bus id, since its numbering is not CUDA's.
 /// A link is unknown if `api` is null or does not know an end. None is marked capable.
 std::vector<std::vector<Link>> read_links(const Nvml* api, const std::vector<Gpu>& gpus);

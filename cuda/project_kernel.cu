@@ -11,18 +11,6 @@ constexpr unsigned thread_bytes = tile_bytes / block_threads;
 static_assert(thread_bytes == least_projected_bytes && most_projected_bytes <= tile_bytes);
 
 template <class T>
-struct Sums {
-  __device__ __forceinline__ void add(T element, std::uint64_t number) {
-    const double value = static_cast<Accumulator<T>>(element);
-    sum += float_weight(number) * value;
-    squares += value * value;
-  }
-
-  double sum;
-  double squares;
-};
-
-template <class T>
 __global__ void __launch_bounds__(block_threads) project_tiles(const TiledArguments arguments) {
   constexpr unsigned count = thread_bytes / sizeof(T);
   const SummedRecord range = record_of_block<SummedRecord>(arguments);
@@ -32,7 +20,10 @@ __global__ void __launch_bounds__(block_threads) project_tiles(const TiledArgume
       range.from + ((range.flags & from_scratch) != 0 ? arguments.scratch : 0) + at;
   const std::uint64_t first = (range.position + at) / sizeof(T);
 
-  Sums<T> own{};
+  Projection own;
+  const auto add = [&](T element, unsigned i) {
+    own.add(static_cast<Accumulator<T>>(element), first + i);
+  };
   if (at + thread_bytes <= range.bytes && address % 16 == 0) {
     uint4 vectors[thread_vectors];
 #pragma unroll
@@ -40,10 +31,10 @@ __global__ void __launch_bounds__(block_threads) project_tiles(const TiledArgume
     T elements[count];
     memcpy(elements, vectors, sizeof elements);
 #pragma unroll
-    for (unsigned i = 0; i < count; ++i) own.add(elements[i], first + i);
+    for (unsigned i = 0; i < count; ++i) add(elements[i], i);
   } else {
     for (unsigned i = 0; i < count && at + i * sizeof(T) < range.bytes; ++i) {
-      own.add(reinterpret_cast<const T*>(address)[i], first + i);
+      add(reinterpret_cast<const T*>(address)[i], i);
     }
   }
 
@@ -52,20 +43,19 @@ __global__ void __launch_bounds__(block_threads) project_tiles(const TiledArgume
     own.sum += __shfl_xor_sync(~0U, own.sum, gap);
     own.squares += __shfl_xor_sync(~0U, own.squares, gap);
   }
-  __shared__ Sums<T> warps[block_threads / warp_threads];
-  if (threadIdx.x % warp_threads == 0) warps[threadIdx.x / warp_threads] = own;
+  __shared__ double2 warps[block_threads / warp_threads];
+  if (threadIdx.x % warp_threads == 0) warps[threadIdx.x / warp_threads] = {own.sum, own.squares};
   __syncthreads();
   if (threadIdx.x % threads != 0 || at >= range.bytes) return;
   for (unsigned warp = 1; warp < threads / warp_threads; ++warp) {
-    own.sum += warps[threadIdx.x / warp_threads + warp].sum;
-    own.squares += warps[threadIdx.x / warp_threads + warp].squares;
+    own.sum += warps[threadIdx.x / warp_threads + warp].x;
+    own.squares += warps[threadIdx.x / warp_threads + warp].y;
   }
-  reinterpret_cast<Sums<T>*>(arguments.results + range.word)[at / arguments.block_bytes] = own;
+  reinterpret_cast<Projection*>(arguments.results + range.word)[at / arguments.block_bytes] = own;
 }
 
 template <class T>
 const void* projection_for() {
-  static_assert(sizeof(Sums<T>) == sizeof(Projection));
   return reinterpret_cast<const void*>(&project_tiles<T>);
 }
 

@@ -144,11 +144,17 @@ std::shared_ptr<Handle> Shim::start(const Init& init, bool in_this_process) {
   });
 }
 
-Result Shim::create(Handle::Make make, Comm* result) {
+Result Shim::create(const std::shared_ptr<Handle>& parent, Handle::Make make, Comm* result) {
   *required(result) = nullptr;
+  const auto make_child = [parent, make = std::move(make)](const std::function<void()>& check) {
+    return make([&] {
+      check();
+      parent->throw_if_cancelled();
+    });
+  };
   CallGroup alone(host_, lifetimes_);
   (CallGroup::open != nullptr ? *CallGroup::open : alone)
-      .creations.push_back({std::make_shared<Handle>(std::move(make)), result});
+      .creations.push_back({std::make_shared<Handle>(make_child), result});
   return finish(alone);
 }
 
@@ -193,12 +199,8 @@ Result Shim::split(Comm comm, int color, int key, Comm* part) {
   auto turn = std::make_shared<std::promise<void>>();
   const std::shared_future<void> earlier = handle->follow_splits(*turn);
   auto make = [this, color, key, handle, turn = std::move(turn), earlier,
-               id = handle->id_of_child("split")](const std::function<void()>& own_check) {
+               id = handle->id_of_child("split")](const std::function<void()>& check) {
     if (earlier.valid()) earlier.wait();
-    const auto check = [&] {
-      own_check();
-      handle->throw_if_cancelled();
-    };
     const Member& parent = handle->member();
     Applicant applicant{id, parent.rank, parent.clique->size(), parent.device(), {0, 0}, check};
     // The ranks of a job tell each other their colors through an engine, which must work.
@@ -210,7 +212,7 @@ Result Shim::split(Comm comm, int color, int key, Comm* part) {
     if (clique == nullptr) return bootstrap_.join(applicant);
     return member_of(host_, id_of_color(id, color), clique->split(applicant.choice));
   };
-  return create(std::move(make), part);
+  return create(handle, std::move(make), part);
 }
 
 std::optional<Result> Shim::shrink(Comm comm, gsl::span<const int> excluded, Comm* rest,
@@ -235,13 +237,10 @@ std::optional<Result> Shim::shrink(Comm comm, gsl::span<const int> excluded, Com
                             size - static_cast<int>(left_out.size()), parent.device()};
   const auto make = [this, handle, applicant](const std::function<void()>& check) {
     Applicant own = applicant;
-    own.check = [&] {
-      check();
-      handle->throw_if_cancelled();
-    };
+    own.check = check;
     return rejoin(handle->member(), own);
   };
-  return create(make, rest);
+  return create(handle, make, rest);
 }
 
 Result Shim::revoke(Comm comm) {

@@ -99,7 +99,7 @@ class Shim {
   /// For the inits of one id in one group.
   bool takes(const std::vector<Init>& inits);
   std::shared_ptr<Handle> start(const Init& init, bool in_this_process);
-  Result create(Handle::Make make, Comm* result);
+  Result create(const std::shared_ptr<Handle>& parent, Handle::Make make, Comm* result);
   void await(std::vector<Creation>& creations);
   /// Makes a new clique of some of the parent's ranks, with no help from its engine.
   Member rejoin(const Member& parent, const Applicant& applicant);

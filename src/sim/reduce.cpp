@@ -117,8 +117,7 @@ Projection project_on_host(DType dtype, const void* data, std::uint64_t elements
                          : dtype == DType::float16
                              ? static_cast<float>(load_element<Float16>(data, i))
                              : static_cast<float>(load_element<BFloat16>(data, i));
-    projection.sum += float_weight(first + i) * value;
-    projection.squares += value * value;
+    projection.add(value, first + i);
   }
   return projection;
 }

@@ -50,6 +50,18 @@ TEST_CASE("in stream mode a call returns before its stream has reached it", "[nc
   for (int rank = 0; rank < 3; ++rank) CHECK(numbers_at(a[rank], 5) == series(5, 3000, 3));
 }
 
+TEST_CASE("in stream mode a group that is only simulated moves nothing", "[nccl]") {
+  StreamJob job;
+  job.world.install_real();
+  job.world.real["ncclGroupSimulateEnd"] = reinterpret_cast<void*>(+[](void*) { return 0; });
+  const auto a = job.world.numbers(3, 5);
+  REQUIRE(job.world.enter([&] { return job.world.shim.group_start(); }) == 0);
+  for (int rank = 0; rank < 3; ++rank) CHECK(job.call(rank, sum_of(a[rank], 5)) == 0);
+  CHECK(job.world.enter([&] { return job.world.shim.group_simulate_end(nullptr); }) == 0);
+  job.run([&](int rank) { job.call(rank, sum_of(a[rank], 5)); });
+  CHECK(numbers_at(a[0], 5) == series(5, 3000, 3));
+}
+
 TEST_CASE("in stream mode a group's like calls are one, unless they feed each other", "[nccl]") {
   StreamJob job;
   const auto a = job.world.numbers(3, 200);

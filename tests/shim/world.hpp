@@ -183,11 +183,6 @@ class World final : public ShimProcess {
   std::string real_calls;
 };
 
-inline std::string new_id() {
-  const detail::shim::UniqueId id = detail::shim::make_own_id();
-  return detail::shim::bytes_of(&id);
-}
-
 inline DataCall sum_of(std::int32_t* data, std::size_t count = 1) {
   return {Op::all_reduce, data, data, count, nccl_int32};
 }

@@ -190,11 +190,9 @@ DP_DETAIL_HOST_DEVICE inline void project(const Batch<batch_size>& batch, DType 
     if constexpr (sizeof(T) > 1 && !std::is_integral_v<T>) {
       batch.each([&](unsigned k) {
         const auto elements = recast<Elements<T>>(batch.vectors[k]);
-        for (std::size_t i = 0; i < elements.size(); ++i) {
-          const double value = static_cast<Accumulator<T>>(elements[i]);
-          projection.sum += float_weight(batch.number(k) * elements.size() + i) * value;
-          projection.squares += value * value;
-        }
+        for (std::size_t i = 0; i < elements.size(); ++i)
+          projection.add(static_cast<Accumulator<T>>(elements[i]),
+                         batch.number(k) * elements.size() + i);
       });
     }
   });

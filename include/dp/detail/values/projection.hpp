@@ -13,12 +13,6 @@
 
 namespace dp::detail {
 
-/// A block's two result words.
-struct Projection {
-  double sum = 0;
-  double squares = 0;  ///< Of the elements. It bounds the rounding.
-};
-
 /// Blocks are a power of two from the least to the most bytes.
 inline constexpr std::uint64_t least_projected_bytes = 64;
 inline constexpr std::uint64_t most_projected_bytes = 8192;
@@ -40,5 +34,16 @@ DP_DETAIL_HOST_DEVICE inline double float_weight(std::uint64_t element) {
   std::memcpy(&weight, &bits, sizeof weight);
   return weight;
 }
+
+/// A block's two result words.
+struct Projection {
+  double sum = 0;
+  double squares = 0;  ///< Of the elements. It bounds the rounding.
+
+  DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void add(double value, std::uint64_t element) {
+    sum += float_weight(element) * value;
+    squares += value * value;
+  }
+};
 
 }  // namespace dp::detail
