@@ -18,7 +18,8 @@ namespace {
 /// The ranks of this process.
 std::vector<dp::Communicator> connect_ranks(const std::vector<int>& gpus) {
   if (std::getenv("TORCHELASTIC_RUN_ID") != nullptr) return {dp::from_torchrun()};
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_TASKS"}) {
+  for (const char* name :
+       {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_TASKS"}) {
     if (std::getenv(name) != nullptr) return {dp::Communicator::from_environment()};
   }
   return dp::Communicator::all(gpus.empty() ? dp::all_devices() : dp::DeviceList(gpus));

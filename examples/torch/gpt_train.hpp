@@ -92,6 +92,8 @@ inline std::shared_ptr<Model> train(const dp::Communicator& comm, torch::Device 
   while (steps < settings.steps) {
     const dp::Communicator& ranks = replica.communicator();
     try {
+      if (!path.empty() && steps % settings.checkpoint_every == 0)
+        save(path, steps, *model, replica, optimizer);
       optimizer.zero_grad();
       const torch::Tensor loss = model->loss(batch_for(text, settings, steps, ranks).to(device));
       loss.backward();
@@ -99,8 +101,6 @@ inline std::shared_ptr<Model> train(const dp::Communicator& comm, torch::Device 
       replica.step(optimizer);
       ++steps;
       progress(ranks, steps, ranks.host_all_reduce(loss.item<double>(), dp::Reduction::mean));
-      if (!path.empty() && (steps % settings.checkpoint_every == 0 || steps == settings.steps))
-        save(path, steps, *model, replica, optimizer);
     } catch (const dp::RankLost&) {
       const std::optional<std::uint64_t> made = replica.shrink(steps, {&optimizer});
       if (!made && !std::filesystem::exists(path)) throw;
@@ -108,6 +108,7 @@ inline std::shared_ptr<Model> train(const dp::Communicator& comm, torch::Device 
     }
   }
   replica.check_drift();
+  if (!path.empty()) save(path, steps, *model, replica, optimizer);
   return model;
 }
 

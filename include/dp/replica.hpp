@@ -89,7 +89,8 @@ class Replica {
   /// have one together. Without sharding each is the whole parameter. The list lasts until shrink()
   /// or until a value moves.
   const std::vector<Shard>& shards();
-  /// Gives every rank the shards that the others have updated. Without sharding it does nothing.
+  /// Ends a step, and gives every rank the shards that the others have updated. Without sharding it
+  /// only counts the step, so that a rank which has left out a reduction is noticed.
   void gather_parameters(Stream stream = nullptr);
 
   /// A tensor of zeros for each shard, for an optimizer's state.

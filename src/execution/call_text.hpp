@@ -26,9 +26,9 @@ inline std::string call_text(std::uint64_t encoded) {
 inline std::string mismatch_text(std::uint64_t call, const std::string& witness,
                                  std::uint64_t witness_call) {
   return "queued " + call_text(call) +
-         (call == witness_call
-              ? " with other sizes, dtypes or memory orders in its list than " + witness
-              : ", and " + witness + " " + call_text(witness_call)) +
+         (call == witness_call ? " with other sizes, dtypes or memory orders in its list than " +
+                                     witness + ", or in training for another replica or step"
+                               : ", and " + witness + " " + call_text(witness_call)) +
          ".";
 }
 

@@ -61,8 +61,9 @@ void gather_sharded(const char* call, ReplicaState& own, const TensorList& state
     ArgumentName{call, "state"}[i].refuse("has another dtype than state[" + std::to_string(first) +
                                           "], though their parameters have the same");
   }
-  Tensor scratch =
-      stream.or_abort([&] { return stream.allocate(stream.device(), most * stream.ranks()); });
+  Tensor scratch = detail::or_abort(stream.communicator(), [&] {
+    return stream.allocate(stream.device(), most * stream.ranks());
+  });
   auto* const all = static_cast<std::byte*>(scratch.data());
   stream.barrier(call);
   for (std::size_t bucket = 0; bucket < members.size(); ++bucket) {
@@ -103,8 +104,9 @@ std::vector<Tensor> Replica::make_state(DType dtype) {
     TensorList like;
     for (const Shard& shard : own.current_shards(call))
       like.emplace_back(static_cast<void*>(nullptr), device, dtype, shard.values.shape());
-    std::vector<Tensor> state = own.stream.or_abort(
-        [&] { return detail::allocate_arena(own.stream.backend(), device, like); });
+    std::vector<Tensor> state = detail::or_abort(own.stream.communicator(), [&] {
+      return detail::allocate_arena(own.stream.backend(), device, like);
+    });
     if (const std::uint64_t bytes = detail::arena_layout(like).bytes; bytes != 0)
       own.stream.zero(call, {state.front().storage().get(), device, DType::uint8, {bytes}});
     own.stream.wait();

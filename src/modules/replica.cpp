@@ -57,7 +57,7 @@ void sync_values(const char* call, ReplicaState& state, PreparedCall broadcast) 
   // This and the rebinding may free the module's old memory.
   broadcast = {};
   state.shards.reset();
-  state.stream.or_abort([&] { state.values.bind_values(call); });
+  detail::or_abort(state.stream.communicator(), [&] { state.values.bind_values(call); });
   state.stream.barrier(call);
 }
 
@@ -71,7 +71,7 @@ Replica::Replica(detail::ModuleVisit module, Communicator communicator,
   constexpr const char* call = "dp::replicate";
   communicator.check();
   PreparedCall broadcast;
-  try {
+  detail::or_abort(communicator, [&] {
     detail::translate_bad_alloc(call, [&] {
       if (options.bucket_bytes == 0 || options.bucket_bytes > detail::most_bytes)
         throw InvalidArgument(call, "options.bucket_bytes", "must be from 1 to 2^56");
@@ -80,18 +80,18 @@ Replica::Replica(detail::ModuleVisit module, Communicator communicator,
       broadcast = state_->values.prepare_sync(call, 0);
       state_->stream.follow(call, stream);
     });
-  } catch (const std::exception& error) {
-    communicator.abort(error.what());
-    throw;
-  }
+  });
   run(call, [&](const char*, ReplicaState& state) {
     std::vector<std::string> lines = detail::lines_of(options);
     lines.insert(lines.end(), state.values.lines().begin(), state.values.lines().end());
     detail::agree(call, state.stream, lines);
+    state.reducer.set_replica_id(
+        state.stream.all_gather(call, std::vector{reinterpret_cast<std::uintptr_t>(&state)})[0]);
     // Rebinding may free the old gradients, which the caller's earlier work may use.
     state.reducer.zero(call, state.stream.get());
     state.stream.wait();
-    state.stream.or_abort([&] { state.values.bind_gradients(call, state.reducer.gradients()); });
+    detail::or_abort(state.stream.communicator(),
+                     [&] { state.values.bind_gradients(call, state.reducer.gradients()); });
     state.stream.barrier(call);
     detail::sync_values(call, state, std::move(broadcast));
 
@@ -167,7 +167,7 @@ std::optional<std::uint64_t> Replica::shrink(std::uint64_t steps, const TensorLi
   return run("dp::Replica::shrink", [&](const char* call, ReplicaState& own) {
     const bool whole = own.options.wait && !own.options.shard;
     own.stream.replace(own.stream.communicator().shrink().communicator);
-    own.stream.or_abort([&] {
+    detail::or_abort(own.stream.communicator(), [&] {
       own.stream.wait();
       own.values.plan();
       own.reducer.plan();
@@ -177,8 +177,9 @@ std::optional<std::uint64_t> Replica::shrink(std::uint64_t steps, const TensorLi
     const auto all = own.stream.all_gather(call, std::vector{steps});
     const auto source = static_cast<int>(std::max_element(all.begin(), all.end()) - all.begin());
     if (whole) {
-      own.stream.enqueue(own.stream.or_abort(
-          [&] { return own.stream.communicator().prepare_broadcast(state, source); }));
+      own.stream.enqueue(detail::or_abort(own.stream.communicator(), [&] {
+        return own.stream.communicator().prepare_broadcast(state, source);
+      }));
     }
     detail::sync_values(call, own, own.values.prepare_sync(call, source));
     return whole ? std::optional(all[source]) : std::nullopt;

@@ -121,9 +121,12 @@ const std::vector<Shard>& Replica::shards() {
 
 void Replica::gather_parameters(Stream stream) {
   run("dp::Replica::gather_parameters", [&](const char* call, ReplicaState& state) {
+    state.reducer.count_update();
     if (!state.options.shard) return;
     state.begin(call, stream);
     state.values.check_in_place(call);
+    // Ranks update different shards, so a thread may still be loading a kernel that only it needs.
+    if (state.stream.has_threads()) state.stream.barrier(call);
     state.values.queue_gather(call);
     state.end(call, stream);
   });

@@ -11,6 +11,7 @@
 #include <array>
 #include <utility>
 
+#include "dp/detail/modules/or_abort.hpp"
 #include "snapshot.hpp"
 
 namespace dp::detail::libtorch {
@@ -18,17 +19,6 @@ namespace {
 
 constexpr const char* replicate_call = "dp::replicate";
 constexpr const char* backward_call = "dp::TorchReplica, in backward";
-
-/// Runs what may fail on this rank alone, and keeps the others from waiting for it then.
-template <class Body>
-auto or_abort(const Communicator& communicator, Body body) {
-  try {
-    return body();
-  } catch (const std::exception& error) {
-    communicator.abort(error.what());
-    throw;
-  }
-}
 
 ModuleTree tree_of(const std::shared_ptr<Module>& module, const Communicator& communicator) {
   return or_abort(communicator, [&] {
@@ -211,38 +201,45 @@ void HookedReplica::move_into_bucket(Value& value) {
   gradient = value.gradient;
 }
 
+void HookedReplica::forget_unfinished_pass(const char* call) {
+  if (!std::exchange(in_pass_, false)) return;
+  try {
+    replica_.set_accumulating(replica_.accumulating());
+  } catch (const InvalidArgument& error) {
+    if (error.argument() != "this rank") throw;
+    throw InvalidArgument(call, "an earlier backward pass",
+                          "has gradients in flight, because it has failed or has another inside "
+                          "it. To go on after such passes, clear options.overlap");
+  }
+}
+
 void HookedReplica::begin_pass() {
   const int pass = torch::autograd::get_current_graph_task_id();
   if (std::exchange(pass_, pass) == pass) return;
-  if (std::exchange(in_pass_, true)) {
-    try {
-      replica_.set_accumulating(replica_.accumulating());
-    } catch (const InvalidArgument& error) {
-      if (error.argument() != "this rank") throw;
-      throw InvalidArgument(backward_call, "this pass",
-                            "began while gradients of another were in flight, which has failed or "
-                            "has this one inside it. For such passes, clear options.overlap");
-    }
-  }
+  forget_unfinished_pass(backward_call);
+  drop_cleared_gradients();
+  in_pass_ = true;
   torch::autograd::Engine::get_default_engine().queue_callback([weak = weak_from_this()] {
     const std::shared_ptr<HookedReplica> self = weak.lock();
-    if (self && self->in_pass_) self->reduce();
+    if (self && std::exchange(self->in_pass_, false)) self->reduce(backward_call);
   });
 }
 
 void HookedReplica::accumulated(Value& value) {
   begin_pass();
   unreduced_ = true;
+  // A function may give no gradient for an input.
+  if (!value.tensor.grad().defined()) return;
   move_into_bucket(value);
   hand_over(value);
   replica_.ready(value.slot, stream());
 }
 
-void HookedReplica::reduce() {
-  in_pass_ = false;
+void HookedReplica::reduce(const char* call) {
   if (replica_.accumulating()) return;
-  or_abort(replica_.communicator(), [this] {
-    check_module(backward_call);
+  or_abort(replica_.communicator(), [&] {
+    forget_unfinished_pass(call);
+    check_module(call);
     drop_cleared_gradients();
     const c10::AutoGradMode no_grad(false);
     std::vector<std::uint8_t> used;
@@ -255,6 +252,7 @@ void HookedReplica::reduce() {
     for (std::size_t i = 0; i < used.size(); ++i)
       used[i] != 0 ? hand_over(*trained_[i]) : trained_[i]->updated.mutable_grad().reset();
     unreduced_ = false;
+    stepped_.clear();
   });
 }
 
@@ -275,13 +273,24 @@ std::vector<std::uint8_t> HookedReplica::used_anywhere(std::vector<std::uint8_t>
   return used;
 }
 
-void HookedReplica::catch_up(const char* call) {
+void HookedReplica::catch_up(const char* call, const void* optimizer) {
   if (replica_.accumulating()) {
     throw InvalidArgument(call, "this replica",
                           "is accumulating. Call set_accumulating(false) before the last backward");
   }
   const auto has_gradient = [](const Value* value) { return value->updated.grad().defined(); };
-  if (unreduced_ || std::none_of(trained_.begin(), trained_.end(), has_gradient)) reduce();
+  const bool used_up = optimizer != nullptr ? stepped_.count(optimizer) != 0 : !stepped_.empty();
+  if (unreduced_ || used_up || std::none_of(trained_.begin(), trained_.end(), has_gradient)) {
+    reduce(call);
+  }
+}
+
+void HookedReplica::note_step(const void* optimizer) {
+  stepped_.insert(optimizer);
+  // Some ways of clearing a shard's gradient cannot be seen, so a step counts as one.
+  for (Value* value : trained_) {
+    if (value->handed) value->handed = -1;
+  }
 }
 
 }  // namespace dp::detail::libtorch

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -54,9 +55,11 @@ class HookedReplica : public std::enable_shared_from_this<HookedReplica> {
 
   /// Throws if the module has other tensors than it had, or trains more of them.
   void check_module(const char* call) const;
-  void reduce();
-  /// Reduces if this rank has left out the backward pass in which the others did.
-  void catch_up(const char* call);
+  void reduce(const char* call);
+  /// Reduces if this rank has left out the backward pass in which the others did. It has if the
+  /// latest mean is cleared, or used up by a step of this optimizer, or with null of any.
+  void catch_up(const char* call, const void* optimizer);
+  void note_step(const void* optimizer);
   /// Follows a new Communicator, and clears the gradients.
   void restart();
 
@@ -67,6 +70,8 @@ class HookedReplica : public std::enable_shared_from_this<HookedReplica> {
   void visit(Visitor& visitor);
   /// Autograd has added to the tensor's gradient.
   void accumulated(Value& value);
+  /// Throws if its buckets have begun to leave, since the other ranks then have a part of it.
+  void forget_unfinished_pass(const char* call);
   void begin_pass();
   void drop_cleared_gradients();
   void move_into_bucket(Value& value);
@@ -85,9 +90,10 @@ class HookedReplica : public std::enable_shared_from_this<HookedReplica> {
   std::vector<std::uint8_t> sent_flags_;
   PreparedCall combine_flags_;
 
-  int pass_ = -1;           // Autograd's number for the latest backward pass.
-  bool in_pass_ = false;    // Its end has yet to reduce.
-  bool unreduced_ = false;  // Gradients have been added since the last reduction.
+  int pass_ = -1;                  // Autograd's number for the latest backward pass.
+  bool in_pass_ = false;           // Its end has yet to reduce.
+  bool unreduced_ = false;         // Gradients have been added since the last reduction.
+  std::set<const void*> stepped_;  // The optimizers that have stepped since then.
 };
 
 }  // namespace dp::detail::libtorch

@@ -52,10 +52,10 @@ void TorchReplica::set_accumulating(bool accumulating) {
   hooked().replica().set_accumulating(accumulating);
 }
 
-void TorchReplica::reduce_gradients() { hooked().reduce(); }
+void TorchReplica::reduce_gradients() { hooked().reduce("dp::TorchReplica::reduce_gradients"); }
 
 double TorchReplica::clip_gradients(double max_norm) {
-  hooked().catch_up("dp::TorchReplica::clip_gradients");
+  hooked().catch_up("dp::TorchReplica::clip_gradients", nullptr);
   return hooked().replica().clip_gradients(max_norm, hooked().stream());
 }
 
@@ -69,14 +69,15 @@ void TorchReplica::step(torch::optim::Optimizer& optimizer) {
                             "sharding. Give it the replica's parameters()");
     }
   }
-  hooked().catch_up(call);
+  hooked().catch_up(call, &optimizer);
   optimizer.step();
+  hooked().note_step(&optimizer);
   gather_parameters();
 }
 
 void TorchReplica::gather_parameters() {
-  if (!hooked().sharded()) return;
   hooked().replica().gather_parameters(hooked().stream());
+  if (!hooked().sharded()) return;
   // As on one device, a backward pass that saved the old values must fail.
   for (const HookedReplica::Value* value : hooked().trained())
     torch::autograd::impl::bump_version(value->tensor);

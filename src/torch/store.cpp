@@ -5,8 +5,9 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <random>
 #include <string>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <thread>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <vector>
 
@@ -34,20 +35,44 @@ int launcher_number(const char* name, int least, int most) {
                             " to " + std::to_string(most));
 }
 
+/// A store may hold the keys of an earlier call, or of a run that failed at any point. So each rank
+/// posts a new name, under which rank 0 tells it this call's prefix.
+std::string agree_on_prefix(c10d::Store& store, int rank, int size, const Options& options) {
+  std::random_device random;
+  std::string own = "dp/" + std::to_string(random()) + "-" + std::to_string(random()) + "/";
+  const auto posted = [](int each) { return "dp/rank/" + std::to_string(each); };
+  if (rank != 0) {
+    store.set(posted(rank), own);
+    std::string prefix = store.get_to_str(own);
+    store.set(prefix + std::to_string(rank), own);
+    return prefix;
+  }
+  const auto deadline = std::chrono::steady_clock::now() + options.caller_timeout;
+  for (int each = 1; each < size; ++each) {
+    while (!store.check({own + std::to_string(each)})) {
+      if (store.check({posted(each)})) store.set(store.get_to_str(posted(each)), own);
+      if (std::chrono::steady_clock::now() > deadline) {
+        throw Timeout("dp::from_store: rank " + std::to_string(each) +
+                      " did not come to the store in time (DP_CALLER_TIMEOUT).");
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+  return own;
+}
+
 }  // namespace
 }  // namespace detail::libtorch
 
 Communicator from_store(c10d::Store& store, int rank, int size, std::optional<Device> device,
                         const Options& options) {
-  // Each rank counts its own calls, so that a later one does not read an earlier one's keys.
-  const std::string prefix =
-      "dp/" + std::to_string(store.add("dp/calls/" + std::to_string(rank), 1)) + "/";
+  std::string prefix;
   int rounds = 0;
   const auto key = [&](int each) {
     return prefix + std::to_string(rounds) + "/" + std::to_string(each);
   };
   const auto all_gather = [&](const void* mine, void* all, std::size_t bytes) {
-    ++rounds;
+    if (rounds++ == 0) prefix = detail::libtorch::agree_on_prefix(store, rank, size, options);
     const auto* const first = static_cast<const std::uint8_t*>(mine);
     store.set(key(rank), std::vector(first, first + bytes));
     for (int each = 0; each < size; ++each) {
@@ -58,7 +83,8 @@ Communicator from_store(c10d::Store& store, int rank, int size, std::optional<De
   };
   // Rank 0 may be the store's server, so it stays until the others have read their last key.
   const auto leave = [&] {
-    if (rounds++ == 0) return;
+    if (prefix.empty()) return;
+    ++rounds;
     if (rank != 0) return store.set(key(rank), std::vector<std::uint8_t>(1));
     for (int each = 1; each < size; ++each) store.get(key(each));
   };
@@ -84,11 +110,9 @@ Communicator from_torchrun(std::optional<Device> device, const Options& options)
   settings.waitWorkers = false;
   settings.multiTenant = true;
   settings.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(options.caller_timeout);
-  // torchrun's store outlives a restart, with the keys of the run that failed.
-  c10d::PrefixStore store(
-      "dp/restart/" + launcher_variable("TORCHELASTIC_RESTART_COUNT", "0"),
-      c10::make_intrusive<c10d::TCPStore>(launcher_variable("MASTER_ADDR"), settings));
-  return from_store(store, rank, size, device, options);
+  const auto store =
+      c10::make_intrusive<c10d::TCPStore>(launcher_variable("MASTER_ADDR"), settings);
+  return from_store(*store, rank, size, device, options);
 }
 
 }  // namespace dp

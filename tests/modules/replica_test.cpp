@@ -117,6 +117,32 @@ TEST_CASE("A bucket waits for the caller's stream, and holds up none of its back
   CHECK(seen == std::pair(256.0F, 256.0F));
 }
 
+TEST_CASE("A gradient's stream is waited for without overlap too", "[replica]") {
+  LoneRank rank;
+  ReplicaOptions options;
+  options.overlap = false;
+  const Stream side = rank.machine.create_stream(0, false);
+  Replica replica = replicate(rank.model, rank.comm, options);
+  const float late = 3;
+  rank.machine.write(0, side, rank.model.gradients, &late, sizeof late, std::chrono::seconds(1));
+  replica.ready(rank.model.gradients, side);
+  replica.reduce_gradients();
+  CHECK(*rank.model.gradients == late);
+}
+
+TEST_CASE("Buckets of another replica or another step are not averaged", "[replica]") {
+  const bool other_step = GENERATE(false, true);
+  Rig rig(sim::Machine("k80-x4"), {0, 1});
+  const CommunicatorRig ranks(rig);
+  Trainers first(ranks, {});
+  Trainers second(ranks, {});
+  CHECK_THAT(first.error_of<Mismatch>([&](Trainer& trainer, const Communicator& comm, Stream) {
+    if (comm.rank() == 1 && other_step) trainer.replica().gather_parameters();
+    (comm.rank() == 1 && !other_step ? second[1] : trainer).replica().reduce_gradients();
+  }),
+             ContainsSubstring("another replica or step"));
+}
+
 TEST_CASE("A failure holds up no backward pass, and lets no optimizer run", "[replica]") {
   const bool wait = GENERATE(true, false);
   Rig rig(sim::Machine("k80-x4"), {0, 1});

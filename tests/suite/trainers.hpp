@@ -52,13 +52,16 @@ class Trainers : public std::deque<Trainer> {
   template <class Expected>
   std::string error_of(const std::function<void(Trainer&, const Communicator&, Stream)>& body) {
     std::vector<std::string> messages(size(), "no error");
-    ranks_.run_on_threads([&](const Communicator& comm, Stream stream) {
-      try {
-        body(at(comm.rank()), comm, stream);
-      } catch (const Expected& error) {
-        messages[comm.rank()] = error.what();
-      }
-    });
+    try {
+      ranks_.run_on_threads([&](const Communicator& comm, Stream stream) {
+        try {
+          body(at(comm.rank()), comm, stream);
+        } catch (const Expected& error) {
+          messages[comm.rank()] = error.what();
+        }
+      });
+    } catch (const Expected&) {  // NOLINT(bugprone-empty-catch): a final error is thrown again.
+    }
     CHECK(messages == std::vector(size(), messages[0]));
     return messages[0];
   }

@@ -25,6 +25,14 @@ if(DP_WITH_CUDA)
   dp_add_torch_cases(gpu "~[faults]~[forks]")
   set_tests_properties(torch.gpu PROPERTIES RESOURCE_LOCK gpu LABELS "torch;gpu")
   add_dependencies(dp_gpu_tests dp_torch_tests)
+  if(DP_BUILD_EXAMPLES)
+    add_test(NAME torch.emulated.lost_worker COMMAND "${PROJECT_BINARY_DIR}/bin/dp_launch" --emulate
+      "${CMAKE_CURRENT_SOURCE_DIR}/lost_worker.sh" $<TARGET_FILE:dp_torch_gpt>
+      "${PROJECT_SOURCE_DIR}/docs/performance.md")
+    set_tests_properties(torch.emulated.lost_worker PROPERTIES LABELS "gpu;emulated"
+      RESOURCE_LOCK gpu SKIP_RETURN_CODE 77 TIMEOUT 300)
+    add_dependencies(dp_gpu_tests dp_torch_gpt)
+  endif()
   # A process each, because peer links outlast a case.
   foreach(fault nccl-init nccl-op nccl-hang peer-711 peer-corrupt)
     string(REPLACE "-" "_" name torch.emulated.${fault})

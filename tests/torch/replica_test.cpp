@@ -1,5 +1,6 @@
 // dp::replicate(module, communicator), with a thread for each rank.
 
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/optim.h>
 
 #include <catch2/generators/catch_generators.hpp>
@@ -85,7 +86,7 @@ TEST_CASE("Ranks train as one device does, however they reduce", "[replica]") {
   const std::string fault = GENERATE("", "peer-corrupt:0-1");
   CAPTURE(mode, fault);
   TorchRig rig;
-  if (!fault.empty() && !rig.machine()) return;
+  if (!fault.empty() && !rig.machine()) SKIP("On a GPU, the plain trainer has the faults.");
   const int steps = rig.machine() ? 4 : 50;
   const auto modules = mixed_modules(rig);
   std::vector<std::vector<double>> norms(5);
@@ -126,6 +127,14 @@ TEST_CASE("Ranks train as one device does, however they reduce", "[replica]") {
 
 TEST_CASE("Backward passes accumulate, and a rank may have none", "[replica]") {
   const bool shard = GENERATE(false, true);
+  const int clearing = GENERATE(0, 1, 2);
+  CAPTURE(shard, clearing);
+  const auto clear = [&](nn::Module& module, torch::optim::Optimizer& optimizer) {
+    if (clearing < 2) return clearing == 0 ? optimizer.zero_grad() : module.zero_grad();
+    for (const at::Tensor& each : optimizer.param_groups()[0].params()) {
+      if (each.grad().defined()) each.grad().data().zero_();
+    }
+  };
   TorchRig rig(2);
   const auto modules = mixed_modules(rig);
   std::uint64_t while_accumulating = 1;
@@ -134,7 +143,7 @@ TEST_CASE("Backward passes accumulate, and a rank may have none", "[replica]") {
     TorchReplica replica = replicate(module, comm, {512, true, shard});
     torch::optim::SGD optimizer = decaying(replica.parameters());
     for (int step = 0; step < 4; ++step) {
-      optimizer.zero_grad();
+      clear(module, optimizer);
       // Steps 0 and 1 have two passes on each rank. In 2 rank 1 has only the first, and in 3 none.
       const bool idle = comm.rank() == 1 && step >= 2;
       const std::uint64_t before = comm.report().operations;
@@ -151,11 +160,33 @@ TEST_CASE("Backward passes accumulate, and a rank may have none", "[replica]") {
   torch::optim::SGD optimizer = decaying(distinct_parameters(alone));
   const std::vector<std::vector<int>> passes{{0, 1, 2, 3}, {0, 1, 2, 3}, {0, 1, 2}, {0, 2}};
   for (int step = 0; step < 4; ++step) {
-    optimizer.zero_grad();
+    clear(alone, optimizer);
+    // With sharding, a step drops the gradients.
+    if (shard) optimizer.zero_grad();
     for (const int first : passes[step]) (alone.loss(step, first, 4) / 2).backward();
     optimizer.step();
   }
   for (int rank = 0; rank < 2; ++rank) CHECK(value_differences(*modules[rank], alone, 1e-4) == "");
+}
+
+struct WithoutGradient : torch::autograd::Function<WithoutGradient> {
+  static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& x) {
+    return x.sum();
+  }
+  static Tensors backward(torch::autograd::AutogradContext* /*context*/, const Tensors& /*given*/) {
+    return {at::Tensor()};
+  }
+};
+
+TEST_CASE("A function may give a parameter no gradient", "[replica]") {
+  TorchRig rig(1);
+  nn::Linear layer = seeded([] { return nn::Linear(2, 2); }, rig.gpu(0));
+  on_ranks(rig, [&](const Communicator& comm, c10::Device) {
+    const TorchReplica replica = replicate(layer, comm);
+    (WithoutGradient::apply(layer->weight) + layer->bias.sum()).backward();
+  });
+  CHECK_FALSE(layer->weight.grad().defined());
+  CHECK(alike(layer->bias.grad(), torch::ones({2})));
 }
 
 TEST_CASE("Buckets leave while backward still runs", "[replica]") {
@@ -300,19 +331,22 @@ TEST_CASE("A TorchReplica refuses what would train on wrong bytes", "[replica]")
                replica.clip_gradients(1);
              }),
              ContainsSubstring("is accumulating"));
-  CHECK_THAT(refusal([](Mixed& module, const Communicator& comm) {
-               const TorchReplica replica = replicate(module, comm, {64});
-               module.loss(0, 0, 1).backward();
-               const unsigned hook = module.tied->weight.register_hook(
-                   [](const at::Tensor&) { throw std::runtime_error("out of memory"); });
-               try {
+  for (const bool skipping : {false, true}) {
+    CHECK_THAT(refusal([&](Mixed& module, const Communicator& comm) {
+                 TorchReplica replica = replicate(module, comm, {64});
                  module.loss(0, 0, 1).backward();
-               } catch (const std::runtime_error&) {
-                 module.tied->weight.remove_hook(hook);
-               }
-               module.loss(0, 0, 1).backward();
-             }),
-             ContainsSubstring("gradients of another were in flight"));
+                 const unsigned hook = module.tied->weight.register_hook(
+                     [](const at::Tensor&) { throw std::runtime_error("out of memory"); });
+                 try {
+                   module.loss(0, 0, 1).backward();
+                 } catch (const std::runtime_error&) {
+                   module.tied->weight.remove_hook(hook);
+                   module.zero_grad();
+                 }
+                 skipping ? void(replica.clip_gradients(1)) : module.loss(0, 0, 1).backward();
+               }),
+               ContainsSubstring("earlier backward pass has gradients in flight"));
+  }
 }
 
 TEST_CASE("DataParallel sums a bucket while backward still runs", "[replica]") {

@@ -48,10 +48,11 @@ class TorchReplica {
   /// While it is set, backward passes add up their gradients and reduce nothing.
   void set_accumulating(bool accumulating);
   /// For a rank that leaves out a backward pass which the others make. clip_gradients() and step()
-  /// call it themselves if the rank has no gradient at all, or has only accumulated.
+  /// call it themselves if the rank has no gradient, or none that is newer than its latest step.
   void reduce_gradients();
   double clip_gradients(double max_norm);
-  /// The optimizer's step(), and then gather_parameters().
+  /// The optimizer's step(), and then gather_parameters(). With sharding, the next backward pass
+  /// starts from no gradients, as after zero_grad().
   void step(torch::optim::Optimizer& optimizer);
   void gather_parameters();
 

@@ -26,10 +26,6 @@ class GradientReducer {
         options_(options),
         gradients_(stream.allocate(stream.device(), layout.bytes)),
         order_(layout.buckets.size()) {
-    std::iota(order_.rbegin(), order_.rend(), std::size_t{0});
-    std::stable_sort(order_.begin(), order_.end(), [&](std::size_t a, std::size_t b) {
-      return layout.buckets[a].last > layout.buckets[b].last;
-    });
     if (layout.bytes != 0) {
       add_local(zeroing_, protocol::LocalStep::zero,
                 {{nullptr, gradients_.data(), DType::uint8, layout.bytes}});
@@ -39,6 +35,14 @@ class GradientReducer {
 
   /// Allocates and plans for the Communicator as it now is, and forgets an unfinished reduction.
   void plan() {
+    // A loss may have left the survivors with different ones of these.
+    std::iota(order_.rbegin(), order_.rend(), std::size_t{0});
+    std::stable_sort(order_.begin(), order_.end(), [&](std::size_t a, std::size_t b) {
+      return layout_.buckets[a].last > layout_.buckets[b].last;
+    });
+    learning_ = true;
+    updates_ = 0;
+
     const int ranks = stream_.ranks();
     std::uint64_t share_bytes = 0;
     std::uint64_t narrow_bytes = 0;
@@ -68,6 +72,11 @@ class GradientReducer {
   /// Whether other ranks wait for more buckets of this one's.
   bool in_progress() const { return queued_ != 0; }
 
+  // A bucket matches another rank's only if these two numbers do too. So a rank that takes two
+  // replicas in another order, or has left out a reduction, gets a Mismatch and no wrong mean.
+  void set_replica_id(std::uint64_t id) { replica_id_ = id; }
+  void count_update() { ++updates_; }
+
   /// Forgets which gradients are ready.
   void restart(const char* call) {
     refuse_in_progress(call);
@@ -91,9 +100,9 @@ class GradientReducer {
     const auto next = ready_.upper_bound(begin);
     if (next != ready_.end() && next->second < end) return false;
     ready_.emplace_hint(next, end, begin);
-    if (!options_.overlap) return true;
     if (std::find(streams_.begin(), streams_.end(), stream) == streams_.end())
       streams_.push_back(stream);
+    if (!options_.overlap) return true;
 
     const std::vector<GradientBucket>& buckets = layout_.buckets;
     const auto ends_before = [&](const GradientBucket& bucket) { return end_of(bucket) <= begin; };
@@ -143,6 +152,7 @@ class GradientReducer {
     LaunchPlan collective;
     LaunchPlan after;
     Row reduced;
+    std::uint64_t tag = 0;      ///< What has been mixed into the collective's hashes.
     std::uint64_t awaited = 0;  ///< The bytes that are not yet ready.
   };
 
@@ -197,7 +207,12 @@ class GradientReducer {
 
   void queue_next(const char* call) {
     for (const Stream stream : std::exchange(streams_, {})) stream_.follow(call, stream);
-    Steps& steps = steps_[order_[queued_++]];
+    const std::size_t bucket = order_[queued_++];
+    Steps& steps = steps_[bucket];
+    const std::uint64_t tag = hash64(hash64(replica_id_, bucket), updates_);
+    for (LaunchPlan::Part& part : steps.collective.parts)
+      part.launch.arguments.hash ^= steps.tag ^ tag;
+    steps.tag = tag;
     // A hold would stop a backward pass that waits for the whole GPU, as a free does, until the
     // kernel traps. Only the last bucket can have the caller's work behind it.
     steps.collective.holds = !options_.wait && queued_ == order_.size();
@@ -231,6 +246,8 @@ class GradientReducer {
   /// The first backward pass loads its kernels, which can wait for a kernel of dp's that waits for
   /// the loading thread. So no bucket leaves before every rank has finished that pass.
   bool learning_ = true;
+  std::uint64_t replica_id_ = 0;
+  std::uint64_t updates_ = 0;
 
   // The reduction in progress.
   std::map<std::uint64_t, std::uint64_t> ready_;  // From where each range ends to where it begins.

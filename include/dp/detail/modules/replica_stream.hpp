@@ -8,6 +8,7 @@
 
 #include "dp/detail/api/communicator_access.hpp"
 #include "dp/detail/driver/allocate.hpp"
+#include "dp/detail/modules/or_abort.hpp"
 #include "dp/detail/planning/local_plan.hpp"
 #include "dp/detail/planning/network_plan.hpp"
 
@@ -29,6 +30,8 @@ class ReplicaStream {
   void replace(Communicator communicator) { communicator_ = std::move(communicator); }
   int rank() const { return communicator_.rank(); }
   int ranks() const { return communicator_.size(); }
+  /// Whether all ranks are in this process.
+  bool has_threads() const { return engine().processes() == nullptr; }
   Device device() const { return device_; }
   const Backend& backend() const { return backend_; }
   Driver& driver() const { return *backend_.driver(); }
@@ -94,17 +97,6 @@ class ReplicaStream {
     return all;
   }
   void barrier(const char* call) const { all_gather(call, std::string(1, 0)); }
-
-  /// Runs what may fail on this rank alone, and keeps the others from waiting for it then.
-  template <class Body>
-  auto or_abort(Body body) const {
-    try {
-      return body();
-    } catch (const std::exception& error) {
-      communicator_.abort(error.what());
-      throw;
-    }
-  }
 
  private:
   StreamEngine& engine() const { return CommunicatorAccess::group(communicator_).engine(); }
