@@ -55,6 +55,8 @@ class CudaDriver final : public Driver, public Inspector, public Sharing {
   bool free_is_stalled(Device device) noexcept override;
   Status locate(const void* address, Location& location) override;
   bool is_mapped(Device gpu, const void* address) override;
+  int numa_node(Device gpu) override;
+  void on_numa_node(int node, const std::function<void()>& job) override;
   Status copy(Queue queue, Device to_device, void* to, Device from_device, const void* from,
               std::uint64_t bytes) override;
 

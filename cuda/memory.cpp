@@ -4,6 +4,7 @@
 #include "contexts.hpp"
 #include "cuda_driver.hpp"
 #include "guards.hpp"
+#include "numa.hpp"
 
 namespace dp::detail::gpu {
 namespace {
@@ -124,6 +125,26 @@ bool CudaDriver::is_mapped(Device gpu, const void* address) {
     return call_on(gpu, "cudaPointerGetAttributes", cudaPointerGetAttributes, &attributes, address);
   });
   return status.ok() && attributes.devicePointer != nullptr;
+}
+
+int CudaDriver::numa_node([[maybe_unused]] Device gpu) {
+  int node = -1;
+#if CUDART_VERSION >= 12020
+  // An older driver refuses the question.
+  if (Libnuma::get() == nullptr || !sparing_last_error([&] {
+                                      return call_on(gpu, "cudaDeviceGetAttribute",
+                                                     cudaDeviceGetAttribute, &node,
+                                                     cudaDevAttrHostNumaId, gpu.ordinal());
+                                    }).ok()) {
+    return -1;
+  }
+#endif
+  return node;
+}
+
+void CudaDriver::on_numa_node(int node, const std::function<void()>& job) {
+  const PreferredNode preferred(node < 0 ? nullptr : Libnuma::get(), node);
+  job();
 }
 
 Status CudaDriver::copy(Queue queue, Device to_device, void* to, Device from_device,

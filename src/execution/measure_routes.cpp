@@ -235,6 +235,9 @@ class RouteTimer {
     // The kernels steer by what they send each other, so their bytes matter.
     const Monitor::Scope scope(executor_.driver(), by_kernels ? Phase::setup : Phase::timing,
                                "sample");
+    // Another route's plan may have taken the place of its staging rings.
+    if (executable.reserve(executor_.workspace(), call_))
+      throw Stopwatch::Stopped{"memory was short"};
     Outcome outcome;
     executor_.execute(executable, call_, outcome);
     if (outcome.failure && !outcome.failure->recoverable())

@@ -62,8 +62,10 @@ ProtocolMemory::ProtocolMemory(Driver& driver, const DeviceList& devices, Proces
     own.local = allocate(
         own.device, table_bytes_ + std::uint64_t{layout.channels} * layout.piece * sizeof(Vector));
     if (processes != nullptr) continue;
-    own.pinned = allocate(Device::host(), pinned_bytes_);
-    std::memset(own.pinned.data(), 0, pinned_bytes_);
+    driver_.on_numa_node(driver_.numa_node(own.device), [&] {
+      own.pinned = allocate(Device::host(), pinned_bytes_);
+      std::memset(own.pinned.data(), 0, pinned_bytes_);
+    });
   }
   std::byte* const shared = processes != nullptr ? share_pinned_memory() : nullptr;
   const auto pinned_of = [&](std::size_t rank) {
@@ -118,10 +120,12 @@ std::byte* ProtocolMemory::share_pinned_memory() {
   pinned_bytes_ = round_up(pinned_bytes_, std::uint64_t{64} << 10);
   const std::uint64_t bytes = processes_->size() * pinned_bytes_;
   const std::shared_ptr<std::byte> memory = processes_->map(bytes);
-  // Pages come from the NUMA node that touches them first, which should be their writer's.
-  std::memset(memory.get() + processes_->rank() * pinned_bytes_, 0, pinned_bytes_);
-  processes_->barrier();
   const Device device = own_[0].device;
+  // Pages are placed when they are first touched, which pinning would do for all ranks' at once.
+  driver_.on_numa_node(driver_.numa_node(device), [&] {
+    std::memset(memory.get() + processes_->rank() * pinned_bytes_, 0, pinned_bytes_);
+  });
+  processes_->barrier();
   const Status status = while_locked(driver_, Device::host(), [&] {
     return sharing_of(driver_).register_host(device, memory, bytes, registration_);
   });

@@ -1,6 +1,7 @@
 #include "dp/detail/planning/make_plan.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "dp/detail/planning/algorithms/copy.hpp"
 #include "dp/detail/planning/algorithms/nccl.hpp"
@@ -27,7 +28,7 @@ Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& 
   const std::uint64_t most =
       8 * std::max(settings.limits.bucket, 4 * chunk_alignment) - settings.limits.reserved;
   if (algorithm == Algorithm::kernels) settings.checking = Checking::off;
-  for (;; settings.limits.bucket /= 2) {
+  for (;;) {
     PlanBuilder builder(collective, settings);
     switch (algorithm) {
       case Algorithm::nccl:
@@ -47,7 +48,16 @@ Plan make_plan(const Collective& collective, Algorithm algorithm, const Router& 
     }
     Plan plan = std::move(builder).finish();
     const std::uint64_t scratch = *std::max_element(plan.scratch.begin(), plan.scratch.end());
-    if (scratch <= most || settings.limits.bucket < chunk_alignment) return plan;
+    const std::uint64_t staging =
+        std::accumulate(plan.staging.begin(), plan.staging.end(), std::uint64_t{0});
+    if (plan.staging.size() > 1 && staging > settings.limits.staging) {
+      // Chunks are cut for one ring, and need not fit a share of it.
+      settings.staging_rings.clear();
+    } else if (scratch > most && settings.limits.bucket >= chunk_alignment) {
+      settings.limits.bucket /= 2;
+    } else {
+      return plan;
+    }
   }
 }
 

@@ -66,6 +66,10 @@ struct QueuedCopy {
       return world->poison(only(hop.from) | only(hop.to), cuda_code::illegal_address);
     }
     count_copy(world->statistics, hop, bytes);
+    if (const Device gpu = hop.from.is_host() ? hop.to : hop.from;
+        hop.socket && !gpu.is_host() && *hop.socket != world->model.socket_of(gpu)) {
+      world->statistics.remote_host_bytes += bytes;
+    }
     if (!moves_bytes) return;
     deliver(to, staged.empty() ? from : staged.data(), bytes, corruption, world->random);
   }

@@ -1,9 +1,17 @@
+#include <gsl/util>
+
 #include <algorithm>
 #include <limits>
 
 #include "sim_driver.hpp"
 
 namespace dp::detail::simulation {
+namespace {
+
+/// A memory policy belongs to a thread.
+thread_local int preferred_socket = 0;
+
+}  // namespace
 
 void SimDriver::check_not_launching(const char* call) {
   const std::vector<std::thread::id>& threads = world_.nccl_launchers;
@@ -33,11 +41,21 @@ Status SimDriver::allocate(Device device, std::uint64_t bytes, void*& address) {
                                     host ? every_gpu : only(device), bytes)) {
     return no_room;
   }
-  const Block* block =
-      world_.heap.allocate(device, bytes, host ? Memory::pinned : Memory::device, false);
+  Block* block = world_.heap.allocate(device, bytes, host ? Memory::pinned : Memory::device, false);
   if (block == nullptr) return no_room;
+  block->socket = host ? preferred_socket : 0;
   address = block->data;
   return status;
+}
+
+int SimDriver::numa_node(Device gpu) {
+  return world_.model.sockets() > 1 ? world_.model.socket_of(gpu) : -1;
+}
+
+void SimDriver::on_numa_node(int node, const std::function<void()>& job) {
+  const auto restore = gsl::finally([before = preferred_socket] { preferred_socket = before; });
+  preferred_socket = std::max(node, 0);
+  job();
 }
 
 Status SimDriver::release(Device device, void* address, Duration timeout) noexcept {

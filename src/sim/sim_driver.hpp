@@ -25,6 +25,8 @@ class SimDriver final : public Driver, public Inspector, public Sharing {
   bool free_is_stalled(Device device) noexcept override;
   Status locate(const void* address, Location& location) override;
   bool is_mapped(Device gpu, const void* address) override;
+  int numa_node(Device gpu) override;
+  void on_numa_node(int node, const std::function<void()>& job) override;
 
   Status create_stream(Device device, Stream& stream) override;
   void destroy_stream(Queue queue) noexcept override;

@@ -28,13 +28,15 @@ add_executable(dp_cuda_tests ${sources})
 target_link_options(dp_cuda_tests PRIVATE LINKER:--no-as-needed)
 target_link_libraries(dp_cuda_tests PRIVATE dp_cuda_mock_cuda dp_cuda_mock_nccl dp::static
   dp::loaded_headers Catch2::Catch2WithMain)
+target_include_directories(dp_cuda_tests PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
 target_compile_options(dp_cuda_tests PRIVATE -O0)
 dp_add_warnings(dp_cuda_tests)
 dp_merge_by_folder(dp_cuda_tests)
 
 # Contexts and NCCL's version last as long as the process, so each tag gets one of its own.
 foreach(tag nested_guards host_tensor ptx stalled_free unfit_nccl group_job abort revoke
-            launch_rank)
+            launch_rank numa)
   add_test(NAME cuda.${tag} COMMAND dp_cuda_tests [${tag}])
   set_tests_properties(cuda.${tag} PROPERTIES TIMEOUT 60)
 endforeach()
+set_tests_properties(cuda.numa PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED")

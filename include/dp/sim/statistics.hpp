@@ -50,6 +50,8 @@ struct Statistics {
   std::uint64_t nccl_reduce_scatters = 0;  ///< Counted once for all ranks.
   /// Words stored by a Communicator's kernels that a fault changed, lost or still delays.
   std::uint64_t damaged_stores = 0;
+  /// Copies between a GPU and host memory that lies on another socket.
+  std::uint64_t remote_host_bytes = 0;
 };
 
 }  // namespace dp::sim

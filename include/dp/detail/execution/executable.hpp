@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -106,8 +107,9 @@ class Executable {
       forget_uploads();
       return Shortage{workspace.device(rank), plan_.scratch[rank] + table.image.size()};
     }
-    if (workspace.grow_scratch(host_rank, plan_.staging, call)) return std::nullopt;
-    return Shortage{Device::host(), plan_.staging};
+    if (workspace.grow_staging(plan_.staging, call)) return std::nullopt;
+    return Shortage{Device::host(),
+                    std::accumulate(plan_.staging.begin(), plan_.staging.end(), std::uint64_t{0})};
   }
 
   /// Comes before anything else on a kernel stream, where a copy from pageable memory cannot block.

@@ -36,6 +36,7 @@ class Executor {
   void restore_limits() {
     limits_ = {options_.bucket_bytes, options_.staging_bytes - kernels_.budget(),
                kernels_.budget()};
+    workspace_.set_staging_limit(limits_.staging);
     workspace_.set_staging_pinned(true);
   }
 
@@ -50,7 +51,8 @@ class Executor {
   void compile(Executable& executable, const Collective& collective, Algorithm algorithm,
                const Router& router, Checking checking = Checking::off,
                const Progress& progress = {}) {
-    PlanSettings settings{static_cast<int>(ranks().size()), limits_, checking, progress};
+    PlanSettings settings{static_cast<int>(ranks().size()), limits_, checking, progress,
+                          workspace_.staging_rings()};
     std::optional<Shortage> scratch;
     std::optional<Shortage> staging;
     const bool was_pinned = workspace_.staging_pinned();

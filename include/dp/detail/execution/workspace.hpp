@@ -24,20 +24,33 @@ struct WorkStream {
   Event event(int position) const { return events[position % stream_window].get(); }
 };
 
-/// The streams, events, scratch memory and staging ring that an Engine's plans share. They grow to
+/// The streams, events, scratch memory and staging rings that an Engine's plans share. They grow to
 /// the largest need so far, which make_plan bounds. Nothing may be in flight when they change.
 class Workspace {
  public:
   Workspace(Driver& driver, DeviceList ranks)
-      : driver_(driver), ranks_(std::move(ranks)), scratch_(ranks_.size()) {}
+      : driver_(driver), ranks_(std::move(ranks)), scratch_(ranks_.size()) {
+    for (const Device gpu : ranks_) {
+      const int node = driver_.numa_node(gpu);
+      const auto ring = std::find(nodes_.begin(), nodes_.end(), node) - nodes_.begin();
+      if (ring == static_cast<std::ptrdiff_t>(nodes_.size())) nodes_.push_back(node);
+      staging_rings_.push_back(static_cast<int>(ring));
+    }
+    if (nodes_.size() == 1) staging_rings_.clear();
+    staging_.resize(nodes_.size());
+  }
 
   Driver& driver() const { return driver_; }
   const DeviceList& ranks() const { return ranks_; }
   Device device(int rank) const { return rank == host_rank ? Device::host() : ranks_[rank]; }
   std::byte* scratch(int rank) const {
-    return (rank == host_rank ? staging_ : scratch_[rank]).data();
+    return (rank == host_rank ? staging_[0] : scratch_[rank]).data();
   }
+  /// As in PlanSettings.
+  const std::vector<int>& staging_rings() const { return staging_rings_; }
   std::byte* address(const Place& place) const {
+    if (place.rank == host_rank && place.in_scratch)
+      return staging_[place.address / staging_ring_span].data() + place.address % staging_ring_span;
     return resolve(place.address, place.in_scratch, scratch(place.rank));
   }
 
@@ -46,10 +59,16 @@ class Workspace {
     for (const Memory& memory : scratch_) most = std::max(most, memory.bytes());
     return most;
   }
-  std::uint64_t staging_bytes() const { return staging_.bytes(); }
+  std::uint64_t staging_bytes() const {
+    std::uint64_t total = 0;
+    for (const Memory& ring : staging_) total += ring.bytes();
+    return total;
+  }
+  /// The staging rings together stay within it, if each plan's do.
+  void set_staging_limit(std::uint64_t bytes) { staging_limit_ = bytes; }
   bool staging_pinned() const { return pinned_; }
   void set_staging_pinned(bool pinned) {
-    if (std::exchange(pinned_, pinned) != pinned) staging_ = {};
+    if (std::exchange(pinned_, pinned) != pinned) free_staging();
   }
 
   /// Makes the stream if need be, with enough events for so many steps.
@@ -80,22 +99,43 @@ class Workspace {
     return static_cast<bool>(memory);
   }
   bool grow_scratch(int rank, std::uint64_t bytes, std::string_view call) {
-    return grow(rank == host_rank ? staging_ : scratch_[rank], rank, bytes, call);
+    return grow(scratch_[rank], rank, bytes, call);
+  }
+  bool grow_staging(const std::vector<std::uint64_t>& rings, std::string_view call) {
+    std::uint64_t growth = 0;
+    for (std::size_t i = 0; i < rings.size(); ++i)
+      growth += rings[i] - std::min(rings[i], staging_[i].bytes());
+    if (growth == 0) return true;
+    if (staging_bytes() + growth > staging_limit_) free_staging();
+    bool grown = true;
+    for (std::size_t i = 0; i < rings.size() && grown; ++i)
+      driver_.on_numa_node(nodes_[i],
+                           [&] { grown = grow(staging_[i], host_rank, rings[i], call); });
+    // What the other rings hold may be just what a smaller plan lacks.
+    if (!grown) free_staging();
+    return grown;
   }
   void free_scratch() {
     free_gpu_scratch();
-    staging_ = {};
+    free_staging();
   }
   void free_gpu_scratch() {
     for (Memory& memory : scratch_) memory = {};
   }
 
  private:
+  void free_staging() {
+    for (Memory& ring : staging_) ring = {};
+  }
+
   Driver& driver_;
   DeviceList ranks_;
   std::map<PlanStream, WorkStream> streams_;
   std::vector<Memory> scratch_;
-  Memory staging_;
+  std::uint64_t staging_limit_ = 0;
+  std::vector<int> nodes_;  // By staging ring, its NUMA node or -1.
+  std::vector<int> staging_rings_;
+  std::vector<Memory> staging_;
   bool pinned_ = true;
 };
 

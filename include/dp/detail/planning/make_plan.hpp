@@ -12,6 +12,8 @@ struct PlanSettings {
   Limits limits;
   Checking checking = Checking::off;
   Progress progress;  ///< Where an in-place reduction resumes.
+  /// By rank, the staging ring on its NUMA node, counted from 0. Empty if all use the first.
+  std::vector<int> staging_rings = {};
 };
 
 /// A pure function: it calls no driver, and the same arguments give the same plan.

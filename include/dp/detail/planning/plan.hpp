@@ -39,7 +39,11 @@ struct PlanStream {
   }
 };
 
-/// An address on a rank. The host's scratch memory is the staging ring.
+/// The host's scratch memory is a staging ring for each NUMA node that has ranks. Their addresses
+/// start this far apart. The CPU uses only the first.
+inline constexpr std::uintptr_t staging_ring_span = std::uintptr_t{1} << 48;
+
+/// An address on a rank.
 struct Place {
   int rank = host_rank;
   std::uintptr_t address = 0;
@@ -182,9 +186,9 @@ struct Plan {
   std::vector<PlanStream> streams;
   std::vector<Step> steps;
   std::vector<std::uint64_t> scratch;  ///< Bytes needed, by rank.
-  std::uint64_t staging = 0;
-  std::vector<int> results;           ///< The words of checksums and projections, by rank + 1.
-  std::uint64_t projected_bytes = 0;  ///< In each block.
+  std::vector<std::uint64_t> staging;  ///< By staging ring.
+  std::vector<int> results;            ///< The words of checksums and projections, by rank + 1.
+  std::uint64_t projected_bytes = 0;   ///< In each block.
   Checking checking = Checking::off;
   bool by_kernels = false;  ///< It is of Algorithm::kernels, which check for themselves.
   Traffic traffic;

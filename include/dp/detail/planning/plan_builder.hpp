@@ -30,7 +30,7 @@ class PlanBuilder {
   PlanBuilder(const Collective& collective, const PlanSettings& settings)
       : collective_(collective),
         settings_(settings),
-        graph_(settings.ranks),
+        graph_(settings.ranks, settings.staging_rings, settings.limits.staging),
         progress_(settings.progress) {
     if (settings.checking != Checking::off)
       verifier_.emplace(graph_, collective, settings.ranks, settings.limits);

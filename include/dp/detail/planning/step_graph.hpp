@@ -32,11 +32,18 @@ struct Buffer {
 /// Collects steps, and derives their dependencies from the buffers that they read and write.
 class StepGraph {
  public:
-  explicit StepGraph(int ranks) : rings_(ranks + 1) {}
+  /// The last two are as in PlanSettings.
+  explicit StepGraph(int ranks, std::vector<int> staging_rings = {},
+                     std::uint64_t staging_limit = unlimited)
+      : rings_(ranks), ring_near_(std::move(staging_rings)), staging_limit_(staging_limit) {
+    ring_near_.resize(ranks);
+    staging_.resize(*std::max_element(ring_near_.begin(), ring_near_.end()) + 1);
+  }
 
   void set_capacity(std::uint64_t scratch, std::uint64_t staging) {
     for (ScratchRing& each : rings_) each.set_capacity(scratch);
-    ring(host_rank).set_capacity(staging);
+    for (ScratchRing& each : staging_)
+      each.set_capacity(std::min(staging, staging_limit_ / staging_.size()));
   }
 
   /// Has each rank's peer copies run one after the other. Behind a switch they would otherwise
@@ -44,12 +51,16 @@ class StepGraph {
   void send_in_turn() { latest_sends_.assign(rings_.size(), -1); }
 
   Buffer acquire(int rank, std::uint64_t bytes) {
-    return {{rank, ring(rank).acquire(bytes), true}, bytes};
+    return {{rank, (rank == host_rank ? staging_[0] : rings_[rank]).acquire(bytes), true}, bytes};
+  }
+  /// Host memory on the rank's NUMA node, for copies alone.
+  Buffer acquire_near(int rank, std::uint64_t bytes) {
+    const int ring = ring_near_[rank];
+    return {{host_rank, ring * staging_ring_span + staging_[ring].acquire(bytes), true}, bytes};
   }
   /// Releases its whole block. Does nothing to the caller's memory.
   void release(const Buffer& buffer) {
-    if (buffer.place.in_scratch)
-      ring(buffer.place.rank).release(buffer.place.address - buffer.inset);
+    if (buffer.place.in_scratch) ring_of(buffer).release(block_of(buffer));
   }
 
   template <class Action>
@@ -103,19 +114,27 @@ class StepGraph {
   Plan& plan() { return plan_; }
 
   Plan finish() && {
-    plan_.staging = ring(host_rank).high_water();
-    for (std::size_t i = 1; i < rings_.size(); ++i) plan_.scratch.push_back(rings_[i].high_water());
+    for (const ScratchRing& each : staging_) plan_.staging.push_back(each.high_water());
+    for (const ScratchRing& each : rings_) plan_.scratch.push_back(each.high_water());
     return std::move(plan_);
   }
 
  private:
-  ScratchRing& ring(int rank) { return rings_[rank + 1]; }
-  std::vector<int>& users(const Buffer& buffer) {
-    return ring(buffer.place.rank).users(buffer.place.address - buffer.inset);
+  ScratchRing& ring_of(const Buffer& buffer) {
+    const Place& place = buffer.place;
+    return place.rank == host_rank ? staging_[place.address / staging_ring_span]
+                                   : rings_[place.rank];
   }
+  static std::uint64_t block_of(const Buffer& buffer) {
+    return buffer.place.address % staging_ring_span - buffer.inset;
+  }
+  std::vector<int>& users(const Buffer& buffer) { return ring_of(buffer).users(block_of(buffer)); }
 
   Plan plan_;
-  std::vector<ScratchRing> rings_;
+  std::vector<ScratchRing> rings_;  // By rank.
+  std::vector<ScratchRing> staging_;
+  std::vector<int> ring_near_;  // By rank, a position in staging_.
+  std::uint64_t staging_limit_;
   std::map<PlanStream, int> stream_index_;
   std::map<int, int> first_kernels_;  // By rank.
   std::vector<int> latest_;           // By stream.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "dp/detail/planning/plan_builder.hpp"
@@ -8,16 +9,42 @@
 
 namespace dp::detail {
 
-/// Copies a buffer from one rank to others through one block of the staging ring.
+/// Copies a buffer from one rank to others through one block of the sender's staging ring.
 inline void stage(PlanBuilder& builder, const void* key, const Buffer& from,
                   const std::vector<Buffer*>& targets, std::uint64_t payload) {
   StepGraph& graph = builder.graph();
-  Buffer slot = graph.acquire(host_rank, from.bytes);
+  Buffer slot = graph.acquire_near(from.place.rank, from.bytes);
   add_copy(graph, from, slot, from.bytes);
   for (Buffer* to : targets) add_copy(graph, slot, *to, from.bytes);
   graph.release(slot);
   for (Buffer* to : targets)
     builder.carried(key, from.place.rank, to->place.rank, Transport::staged, payload);
+}
+
+/// Changes a broadcast tree so that its bytes cross once to a NUMA node where three ranks or more
+/// would fetch them. A rank that has them copies them to that node's memory for the rest. For only
+/// one other rank, that copy would cost more than the crossing that it saves.
+inline Tree crossing_once(Tree tree, const PlanSettings& settings) {
+  const std::vector<int>& node = settings.staging_rings;
+  if (node.empty()) return tree;
+  const auto crosses = [&](const Hop& hop) {
+    return hop.staged && hop.from != host_rank && hop.to != host_rank &&
+           node[hop.from] != node[hop.to];
+  };
+  std::map<int, int> crossings;
+  for (const Hop& hop : tree) {
+    if (crosses(hop)) ++crossings[node[hop.to]];
+  }
+  std::map<int, int> latest;  // By node, the rank that was reached last, which sends least.
+  std::map<int, int> relays;
+  for (Hop& hop : tree) {
+    if (hop.to == host_rank) continue;
+    const int there = node[hop.to];
+    if (crosses(hop) && crossings[there] >= 3 && latest.count(there) != 0)
+      hop.from = relays.try_emplace(there, latest[there]).first->second;
+    latest[there] = hop.to;
+  }
+  return tree;
 }
 
 /// Takes a buffer over one hop. `key` is for PlanBuilder::carried.

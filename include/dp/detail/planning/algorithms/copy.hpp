@@ -31,7 +31,10 @@ class CopyAlgorithm {
     std::uint64_t largest = 0;
     for (const Transfer& transfer : transfers_) {
       trees_.push_back(trees_for(transfer));
-      const std::vector<Tree>& trees = trees_.back();
+      std::vector<Tree>& trees = trees_.back();
+      for (Tree& tree : trees) {
+        if (transfer.bytes() > small_transfer) tree = crossing_once(tree, builder_.settings());
+      }
       const int stages = stages_of(trees.front(), router_.ranks());
       lists.push_back(cut(transfer.sections, 0, [&](const Chunk& section) {
         const bool direct =

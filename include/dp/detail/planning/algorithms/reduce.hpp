@@ -127,6 +127,7 @@ class ReduceAlgorithm {
     if (!fresh) return trees;
     if (small_ || (owners_ > 1 && router_.uniform())) {
       trees.inward = trees.outward = router_.shortest(owner, router_.ring());
+      if (!small_) trees.outward = crossing_once(trees.outward, builder_.settings());
       return trees;
     }
     const auto inward = [this](const Router& along, int root) {
@@ -139,6 +140,7 @@ class ReduceAlgorithm {
     };
     trees.inward = rails_ ? rails_->tree(owner, rail, inward) : inward(router_, owner);
     trees.outward = rails_ ? rails_->tree(owner, rail, outward) : outward(router_, owner);
+    trees.outward = crossing_once(trees.outward, builder_.settings());
     return trees;
   }
 
