@@ -52,7 +52,13 @@ struct QueuedCopy {
   CopyEnd source;
   std::optional<sim::Corruption> corruption = std::nullopt;
   std::vector<std::byte> staged = {};  ///< What a pageable source held during the call.
-  bool moves_bytes = world->moves_bytes();
+  bool moves_bytes = world->moves_bytes() || (!world->description.move_bytes && is_table());
+
+  /// The protocol's kernels run even where only time is kept, and need what dp uploads for them.
+  bool is_table() const {
+    return source.kind() == Memory::pinned && !source.block->callers && !hop.to.is_host() &&
+           target.block != nullptr && !target.block->callers && bytes <= 64 << 10;
+  }
 
   void stage() {
     const auto* begin = static_cast<const std::byte*>(from);

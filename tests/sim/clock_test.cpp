@@ -3,6 +3,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <thread>
 
+#include "dp/replicator.hpp"
 #include "driver_fixture.hpp"
 
 namespace sim_test {
@@ -139,6 +140,25 @@ TEST_CASE("Slow host access holds up NCCL's kernels and spares copies", "[sim]")
   CHECK(time_of_nccl_broadcast(w, bytes) == Catch::Approx(200'000).epsilon(0.02));
   CHECK(time_of(w, [&] { queue_copy(w, w.queues[0], 0, host, bytes); }) ==
         Catch::Approx(10'000).epsilon(0.02));
+}
+
+TEST_CASE("A machine that only keeps time runs a small reduction's kernels", "[sim]") {
+  const dp::sim::Machine machine(timed("dgx1"));
+  const dp::DeviceList gpus{0, 1};
+  dp::Options options;
+  options.backend = machine.backend();
+  options.transports = {dp::Transport::p2p, dp::Transport::staged};
+  options.prove = false;
+  options.verify_every = 0;
+  dp::TensorList tensors;
+  for (const Device gpu : gpus) {
+    void* data = std::memset(machine.allocate(gpu, 256), 0, 256);
+    tensors.emplace_back(data, gpu, dp::DType::float32, dp::Shape{64});
+  }
+  dp::Replicator replicator(gpus, options);
+  replicator.all_reduce(tensors, tensors);
+  CHECK(replicator.report().last_route == "p2p kernels");
+  CHECK(machine.violations().empty());
 }
 
 TEST_CASE("A wait on hung work reaches its deadline in a few polls", "[sim]") {

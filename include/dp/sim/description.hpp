@@ -74,7 +74,8 @@ struct Description {
   std::uint64_t seed = 0;
   Schedule schedule = Schedule::random;
   /// If false, copies, kernels and collectives take their time and touch nothing, and large
-  /// allocations commit no memory. Turn Options::prove and verification off.
+  /// allocations commit no memory. Turn Options::prove and verification off. A Communicator's
+  /// kernels still run.
   bool move_bytes = true;
   /// The GPUs are in exclusive mode, so a child process cannot open one that dp has opened.
   bool exclusive = false;
