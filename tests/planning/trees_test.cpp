@@ -165,6 +165,23 @@ TEST_CASE("bridged pairs send and receive on both GPUs' ports", "[unit][planning
   rig.finish();
 }
 
+TEST_CASE("a broadcast passes from socket to socket where there are many", "[unit][planning]") {
+  sim::Description description = sim::uniform(6, {LinkKind::sys, 0, false});
+  description.connect(2, 3, {LinkKind::node, 0, GENERATE(false, true)});
+  const sim::Machine machine(description);
+  Rig rig(machine);
+  {
+    Replicator replicator(rig.devices(), with_own_routes(rig));
+    const CheckedOperation checked(rig, just_large(Op::broadcast, 6));
+    checked.run(replicator);
+    CHECK(checked.errors() == "");
+    CHECK(replicator.report().fallback_count == 0);
+    // Every socket but the last copies it to the host for the next.
+    CHECK(machine.statistics().to_host_bytes / 264'000 == 4);
+  }
+  rig.finish();
+}
+
 TEST_CASE("operations on several trees give the right bytes", "[unit][planning]") {
   const std::string name = GENERATE("dgx1", "switch", "pairs", "closed pairs");
   const sim::Machine machine(machine_with_nvlinks(name));

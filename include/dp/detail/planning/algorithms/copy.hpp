@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -33,7 +34,9 @@ class CopyAlgorithm {
       trees_.push_back(trees_for(transfer));
       std::vector<Tree>& trees = trees_.back();
       for (Tree& tree : trees) {
-        if (transfer.bytes() > small_transfer) tree = crossing_once(tree, builder_.settings());
+        if (transfer.bytes() <= small_transfer) continue;
+        if (transfers_.size() == 1) tree = from_node_to_node(tree);
+        tree = crossing_once(tree, builder_.settings());
       }
       const int stages = stages_of(trees.front(), router_.ranks());
       lists.push_back(cut(transfer.sections, 0, [&](const Chunk& section) {
@@ -59,6 +62,22 @@ class CopyAlgorithm {
     const std::uint64_t staged = staged_hops(tree);
     return staged == 0 ? largest_copy
                        : std::min(largest_copy, std::max<std::uint64_t>(2, staged / 2) << 20);
+  }
+
+  /// Three NUMA nodes or more that all read a chunk from the sender's would fill its link to them.
+  /// So each then reads from the rank that was reached just before it.
+  Tree from_node_to_node(const Tree& tree) const {
+    const std::vector<int>& node = builder_.settings().staging_rings;
+    if (node.empty() || tree.front().from == host_rank) return tree;
+    Tree chained = tree;
+    std::map<int, int> senders;  // By the node that they send to.
+    for (std::size_t i = 0; i < tree.size(); ++i) {
+      const Hop& hop = tree[i];
+      if (!hop.staged || hop.to == host_rank || node[hop.from] == node[hop.to]) continue;
+      const int sender = senders.empty() ? hop.from : tree[i - 1].to;
+      chained[i].from = senders.try_emplace(node[hop.to], sender).first->second;
+    }
+    return senders.size() < 3 ? tree : chained;
   }
 
   /// The trees that the transfer's chunks alternate between.
