@@ -26,7 +26,8 @@ ProcessTransports::ProcessTransports(Executor& executor, ProcessGroup& processes
       monitor_(executor.monitor()),
       table_(LinkTable::of(driver_)),
       processes_(processes),
-      own_device_(executor.ranks().front()) {
+      own_device_(executor.ranks().front()),
+      starting_(construction) {
   require_same_options(processes_, options_);
   identify_gpus();
   monitor_.update([this](Report& report) {
@@ -227,10 +228,10 @@ void ProcessTransports::import_inboxes(ProtocolMemory& memory, const std::vector
 }
 
 bool ProcessTransports::agree_on_nccl() {
-  follow_verdicts(construction);
+  follow_verdicts(starting_);
   const std::vector<int> all = processes_.all_gather(has_nccl() ? 1 : 0);
   if (std::count(all.begin(), all.end(), 0) == 0) return true;
-  follow_verdicts(construction);
+  follow_verdicts(starting_);
   executor_.nccl().abort();
   return false;
 }
@@ -242,7 +243,7 @@ void ProcessTransports::start_nccl() {
   NcclSession& nccl = executor_.nccl();
   // Once one rank has given up, the others would wait for it until their deadlines.
   nccl.give_up_if([this] {
-    follow_notices(construction);
+    follow_notices(starting_);
     return !has_nccl() || processes_.failure();
   });
   if (id) {
@@ -254,6 +255,26 @@ void ProcessTransports::start_nccl() {
   if (status.ok()) return;
   post_nccl(Fallback::Cause::nccl_init, status.pending() ? 0 : status.code,
             nccl_start_text(executor_, status, topology_));
+}
+
+bool ProcessTransports::is_nccl_due() const {
+  const auto is_obstacle = [this](const auto& entry) {
+    return !library_.p2p_disabled && !why_nccl_must_avoid(entry.second).empty();
+  };
+  return nccl_gave_error_ && !table_.verdicts().nccl &&
+         std::none_of(links_.begin(), links_.end(), is_obstacle);
+}
+
+void ProcessTransports::restart_nccl(const char* operation) {
+  starting_ = operation;
+  // The caller's barrier has made all notices of the old NCCL visible, so none can strike the new.
+  follow_notices(operation);
+  const std::vector<int> due = processes_.all_gather(is_nccl_due() ? 1 : 0);
+  if (std::count(due.begin(), due.end(), 0) != 0) return;
+  why_no_nccl_.clear();
+  nccl_gave_error_ = posted_nccl_ = false;
+  refresh();
+  start_nccl();
 }
 
 void ProcessTransports::follow_verdicts(const char* operation) {
@@ -361,10 +382,16 @@ void ProcessTransports::apply_to_link(const Notice& notice, const char* operatio
 
 void ProcessTransports::apply_to_nccl(const Notice& notice, const char* operation) {
   using Cause = Fallback::Cause;
+  // One rank's error may be the effect of a hang or of wrong bytes on another.
+  if ((notice.cause == Cause::nccl_timeout || notice.cause == Cause::nccl_corrupt) &&
+      std::exchange(nccl_gave_error_, false)) {
+    table_.retire({*notice.cause, notice.code, "earlier in this job, " + notice.reason.str()});
+  }
   if (!has_nccl()) return;
   why_no_nccl_ = notice.reason.str();
   if (!notice.cause) return;
   const Cause cause = *notice.cause;
+  nccl_gave_error_ = NcclVerdict{cause, notice.code, ""}.is_for_error();
   monitor_.fell_back({cause, operation, {}, notice.code, why_no_nccl_ + "; going on without NCCL"});
   if (cause == Cause::nccl_missing || cause == Cause::nccl_unsafe) return;
   if (!table_.verdicts().nccl)

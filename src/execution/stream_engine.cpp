@@ -66,10 +66,7 @@ void StreamEngine::enqueue(int rank, const LaunchPlan& plan, Stream stream, cons
   }
 
   const auto wants_nccl = [](const LaunchPlan::Part& part) { return part.nccl.has_value(); };
-  if (watchdog_->is_nccl_due() && with_nccl &&
-      std::any_of(plan.parts.begin(), plan.parts.end(), wants_nccl)) {
-    retry_nccl();
-  }
+  if (with_nccl && std::any_of(plan.parts.begin(), plan.parts.end(), wants_nccl)) retry_nccl();
 
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals.
   const Monitor::Scope scope(driver(), Phase::operation, name_of(plan.kind).data());

@@ -297,6 +297,22 @@ void StreamEngine::connect_nccl(const char* operation) {
   if (transports.agree_on_nccl()) nccl_.emplace(executor, *memory_);
 }
 
+/// Processes cannot see each other's calls, so they meet at calls whose numbers all can foresee.
+/// Each miss doubles the gap, and the later ones are still among any other process's.
+bool StreamEngine::halt_processes() {
+  constexpr std::uint64_t first_gap = 16;
+  constexpr std::chrono::milliseconds patience(500);
+  const std::uint64_t call = ++nccl_calls_;
+  if (!watchdog_->is_nccl_due() || call % (first_gap << missed_halts_) != 0) return false;
+  // It counts as a miss until NCCL has been tried.
+  ++missed_halts_;
+  if (!processes_->try_to_meet(static_cast<std::uint32_t>(call / first_gap), patience))
+    return false;
+  static_cast<void>(poll_for(driver(), engine_->options().transfer_timeout,
+                             [this] { return query(local(0), std::nullopt); }));
+  return true;
+}
+
 /// A collective ends on no rank before all have made it. So while every rank is idle and locked,
 /// all stand before the same one, and will agree on whether NCCL carries it.
 void StreamEngine::retry_nccl() {
@@ -305,26 +321,31 @@ void StreamEngine::retry_nccl() {
   const auto all_idle = [&] {
     return std::all_of(ranks.begin(), ranks.end(), [this](int rank) { return is_idle(rank); });
   };
-  if (!all_idle()) return;
+  const auto everywhere = [this](bool own) {
+    if (!processes_) return own;
+    const std::vector<int> all = processes_->all_gather(own ? 1 : 0);
+    return std::count(all.begin(), all.end(), 0) == 0;
+  };
+  if (processes_ ? !halt_processes() : !watchdog_->is_nccl_due() || !all_idle()) return;
   try {
     engine_->exclusively([&] {
       std::vector<std::unique_lock<std::mutex>> locks;
-      for (Order& order : orders_) {
-        // Its holder may be waiting in a launch for this thread's call.
-        if (!locks.emplace_back(order.mutex, std::try_to_lock)) return;
-      }
+      bool ready = true;
+      // A lock's holder may be waiting in a launch for this thread's call.
+      for (const int rank : ranks)
+        ready = ready && locks.emplace_back(orders_[rank].mutex, std::try_to_lock).owns_lock();
       watchdog_->look();
-      if (!all_idle() || !watchdog_->is_nccl_due()) return;
+      if (!everywhere(ready && all_idle() && watchdog_->is_nccl_due())) return;
       const Monitor::Scope scope(driver(), Phase::setup, operation);
       watchdog_->pause();
       const auto resume = gsl::finally([this] { watchdog_->resume(nccl_ ? &*nccl_ : nullptr); });
       nccl_.reset();
-      bool queued = true;
-      for (const int rank : ranks)
-        queued = queued && memory_->forget_nccl_failure(rank, own_queues_[rank].stream).ok();
-      if (!await_own_queues(engine_->options().transfer_timeout).ok() || !queued) return;
-      engine_->transports().restart_nccl(communicator_call, operation);
-      if (transports_->has_nccl()) connect_nccl(operation);
+      for (std::size_t i = 0; i < ranks.size() && ready; ++i)
+        ready = memory_->forget_nccl_failure(ranks[i], own_queues_[i].stream).ok();
+      if (!everywhere(await_own_queues(engine_->options().transfer_timeout).ok() && ready)) return;
+      missed_halts_ = 0;
+      transports_->restart_nccl(operation);
+      if (transports_->agree_on_nccl()) connect_nccl(operation);
       if (nccl_) engine_->executor().monitor().recovered(operation, "NCCL");
     });
   } catch (...) {

@@ -38,6 +38,8 @@ struct Board {
   /// Rank 0 draws it before it admits anyone, since several groups may have had the same id.
   std::uint64_t job;
   std::atomic<int> first_failed;  ///< That rank plus 1, or 0.
+  /// The latest try_to_meet: from the top its number, whether it was given up, and who has come.
+  std::atomic<std::uint64_t> meeting;
   /// For each call of agree_on_survivors. The first rank to know the answer decides for all.
   std::array<std::atomic<protocol::RankSet>, std::size_t{2} * protocol::most_ranks> survivors;
 };
@@ -281,6 +283,26 @@ std::vector<const std::byte*> ProcessGroup::gather(const void* mine, std::size_t
   return parts;
 }
 
+bool ProcessGroup::try_to_meet(std::uint32_t number, Duration patience) {
+  constexpr std::uint64_t given_up = std::uint64_t{1} << protocol::most_ranks;
+  std::atomic<std::uint64_t>& meeting = state_->board->meeting;
+  const std::uint64_t empty = number * (2 * given_up);
+  const std::uint64_t full = empty | protocol::first_ranks(size_);
+  std::uint64_t seen = meeting;
+  do {
+    if (seen > full) return false;
+  } while (!meeting.compare_exchange_weak(seen, std::max(seen, empty) | protocol::only(rank_)));
+  const Duration since = driver_.now();
+  for (seen = meeting; seen < full; seen = meeting) {
+    if (driver_.now() - since < patience) {
+      driver_.pause(since, since + patience);
+    } else {
+      meeting.compare_exchange_strong(seen, seen | given_up);
+    }
+  }
+  return seen == full;
+}
+
 std::shared_ptr<std::byte> ProcessGroup::map(std::uint64_t bytes) {
   // The file is closed now, or else a forked child would keep it.
   return map_shared_file(std::exchange(state_->file, FileDescriptor()), board_bytes, bytes);
@@ -289,7 +311,7 @@ std::shared_ptr<std::byte> ProcessGroup::map(std::uint64_t bytes) {
 void ProcessGroup::post(const Notice& notice) {
   const std::lock_guard lock(state_->posting);
   Posts& own = state_->board->posts.at(rank_);
-  own.notices.at(own.notice_count) = notice;
+  own.notices.at(own.notice_count % own.notices.size()) = notice;
   ++own.notice_count;
 }
 
@@ -297,7 +319,7 @@ std::optional<Notice> ProcessGroup::next_notice() {
   for (int rank = 0; rank < size_; ++rank) {
     const Posts& posts = state_->board->posts.at(rank);
     std::uint32_t& read = state_->notices_read.at(rank);
-    if (read < posts.notice_count) return posts.notices.at(read++);
+    if (read < posts.notice_count) return posts.notices.at(read++ % posts.notices.size());
   }
   return std::nullopt;
 }

@@ -3,6 +3,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
+#include "dp/detail/links/link_table.hpp"
 #include "processes/job.hpp"
 
 namespace dp::test {
@@ -72,6 +73,38 @@ TEST_CASE("Processes get the same figures, and make the same choice", "[processe
     const auto is_right = self.queue_sum(comm, 1 << 18);
     comm.synchronize();
     self.expect(is_right() && comm.report().fallback_count == 0);
+  });
+}
+
+TEST_CASE("Processes take NCCL back together after an error", "[processes]") {
+  const bool lasts = GENERATE(false, true);
+  run_job({3}, [lasts](RankProcess& self) {
+    use_small_buffers(self.options);
+    const Communicator comm = self.join();
+    const auto sum_until = [&](auto done) {
+      // The ranks agree on both counts, and so make the same calls.
+      for (int calls = 0; !done(comm.report()); ++calls) {
+        self.expect(calls < 300);
+        const auto is_right = self.queue_sum(comm, 4200);
+        comm.synchronize();
+        self.expect(is_right());
+      }
+    };
+    if (self.rank == 1) self.machine.inject("nccl-op");
+    sum_until([](const Report& report) { return report.fallback_count == 1; });
+    if (!lasts) self.machine.clear_faults();
+    // These clocks keep to real time, so the test ends the wait.
+    detail::LinkTable::of(*self.options.backend.driver()).change_verdicts([](auto& verdicts) {
+      verdicts.nccl.value().expires = Duration::zero();
+    });
+    sum_until(
+        [](const Report& report) { return report.fallback_count + report.recovery_count == 2; });
+    const std::uint64_t before = comm.report()[Transport::nccl].bytes;
+    const auto is_right = self.queue_sum(comm, 4200);
+    comm.synchronize();
+    const Report report = comm.report();
+    self.expect(is_right() && report.recovery_count == (lasts ? 0 : 1));
+    self.expect((report[Transport::nccl].bytes > before) == !lasts);
   });
 }
 

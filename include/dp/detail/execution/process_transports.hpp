@@ -34,6 +34,8 @@ class ProcessTransports final : public StreamTransports {
   void take_out(const Failure& failure, const char* operation) override;
   bool agree_on_nccl() override;
   void start_nccl() override;
+  bool is_nccl_due() const override;
+  void restart_nccl(const char* operation) override;
 
  private:
   /// Positions in the topology, lower first. Ranks that share a GPU have a link too.
@@ -76,6 +78,8 @@ class ProcessTransports final : public StreamTransports {
 
   NcclLibrary library_;
   std::string why_no_nccl_;
+  bool nccl_gave_error_ = false;  // That is why it is out of use.
+  const char* starting_;          // The operation in which NCCL starts.
   protocol::RankSet posted_links_ = 0;
   bool posted_nccl_ = false;
   std::uint64_t followed_ = 0;  // The version of the LinkTable's verdicts.

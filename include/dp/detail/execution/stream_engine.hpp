@@ -97,8 +97,10 @@ class StreamEngine {
   void gather(const LaunchLimits& limits, const void* mine, void* all, std::uint64_t bytes);
   void start_nccl();
   void connect_nccl(const char* operation);
-  /// Starts NCCL again after an error, if no rank has a call in flight.
+  /// Comes before each call that NCCL would carry. It starts NCCL again if that is due after an
+  /// error, and if all ranks can be brought to a halt there.
   void retry_nccl();
+  bool halt_processes();
 
   // stream_measurement.cpp
   class Measurer;
@@ -129,6 +131,8 @@ class StreamEngine {
   Queue own_queue_{};              // The first of them.
   std::deque<Order> orders_;
   Memory gathered_;  // It is kept, since pinning and freeing take far longer than a small gather.
+  std::atomic<std::uint64_t> nccl_calls_{0};  // With processes: those that NCCL would carry.
+  std::atomic<unsigned> missed_halts_{0};
   bool measures_ = false;
   std::vector<protocol::RankSet> unused_links_;  // By rank, or empty without a measurement.
   std::shared_ptr<void> watch_;

@@ -31,14 +31,16 @@ class StreamTransports {
   virtual void take_out(const Failure& failure, const char* operation) = 0;
 
   /// Whether NCCL gave an error, and may now be tried again.
-  virtual bool is_nccl_due() const { return false; }
+  virtual bool is_nccl_due() const = 0;
 
-  // While the Communicator is made, every process calls these in the same order.
+  // Every process calls these in the same order, while no kernel of the Communicator's runs.
 
   /// Whether all ranks have NCCL. If not, none has.
   virtual bool agree_on_nccl() { return has_nccl(); }
   /// Starts NCCL, if that was left until all ranks wanted it.
   virtual void start_nccl() {}
+  /// Starts NCCL again once it is due, and moves no bytes.
+  virtual void restart_nccl(const char* operation) = 0;
 };
 
 }  // namespace dp::detail

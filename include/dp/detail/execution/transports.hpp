@@ -117,9 +117,8 @@ class Transports final : public StreamTransports {
   bool is_nccl_due() const override {
     return has_come(retry_at_) && has_come(nccl_.retry_time(table_.verdicts()));
   }
-  /// For a Communicator, which has probes of its own: starts NCCL again, and moves no bytes.
-  void restart_nccl(const char* call, const char* operation) {
-    nccl_.retry(nullptr, call, operation);
+  void restart_nccl(const char* operation) override {
+    nccl_.retry(nullptr, communicator_call, operation);
     refresh();
   }
 

@@ -87,12 +87,16 @@ class ProcessGroup {
     return all;
   }
   void barrier() { all_gather(char{}); }
+  /// A barrier that ranks may skip. It returns true on all of them if all call it with this number
+  /// before one has run out of patience, and otherwise on none. Numbers start at 1, and rise. After
+  /// true, a barrier must come before the next meeting.
+  bool try_to_meet(std::uint32_t number, Duration patience);
 
   /// Zeroed memory that is the same in every process, though not at the same address. Each rank
   /// calls it once, with the same size. A forked child does not have it.
   std::shared_ptr<std::byte> map(std::uint64_t bytes);
 
-  /// A rank posts at most one for NCCL, and one for each of its own links.
+  /// A rank posts at most one for each of its own links, and one for NCCL until all have read it.
   void post(const Notice& notice);
   /// One that this process has not had yet, its own included. For one thread at a time.
   std::optional<Notice> next_notice();
