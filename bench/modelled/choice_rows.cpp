@@ -185,7 +185,8 @@ Result judge_choice(const std::string& calls, const Impairment& impairment,
 
 void add_choice_rows(Table& table) {
   for (const std::string& preset : sim::preset_names()) {
-    if (sim::preset(preset).topology.gpus.size() == 1) continue;
+    const std::size_t gpus = sim::preset(preset).topology.gpus.size();
+    if (gpus == 1) continue;
     const std::vector<Impairment> impairments{{preset, sim::FaultKind::peer_slow, 2},
                                               {preset, sim::FaultKind::peer_slow, 5},
                                               {preset, sim::FaultKind::peer_slow, 20},
@@ -195,6 +196,8 @@ void add_choice_rows(Table& table) {
                                std::to_string(std::lround(each.slowdown));
       table.add("choice/blocking/" + name,
                 [=] { return judge_choice("blocking calls", each, blocking_times); });
+      // With more GPUs, each of these rows would take minutes.
+      if (gpus > 4) continue;
       table.add("choice/stream/" + name,
                 [=] { return judge_choice("stream-ordered calls", each, stream_times); });
     }

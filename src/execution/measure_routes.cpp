@@ -136,9 +136,15 @@ class RouteTimer {
   void extend() {
     for (Series& series : all_) {
       const std::vector<Route>& routes = series.rows.back().routes;
-      const auto is_known = [&](Route route) { return is_rate_bound(series, route); };
-      if (!std::all_of(routes.begin(), routes.end(), is_known))
-        add_row(series, tensors_in_extra_sample * series.rows.back().bytes);
+      bool all_known = true;
+      for (const Route route : routes) {
+        if (is_rate_bound(series, route)) {
+          series.finished.insert(route);
+        } else {
+          all_known = false;
+        }
+      }
+      if (!all_known) add_row(series, tensors_in_extra_sample * series.rows.back().bytes);
     }
   }
 
@@ -174,8 +180,8 @@ class RouteTimer {
   struct Series {
     CollectiveKind kind;
     std::vector<Row> rows;
-    double delay = 0;  ///< What a busy GPU may have added to any time.
-    std::set<Route> outrun = {};
+    double delay = 0;               ///< What a busy GPU may have added to any time.
+    std::set<Route> finished = {};  ///< They get no larger samples.
   };
 
   static bool is_rate_bound(const Series& series, Route route) {
@@ -185,18 +191,19 @@ class RouteTimer {
   }
 
   void add_row(Series& series, std::uint64_t bytes) {
-    const Row& row = series.rows.emplace_back(compare_routes(series.kind, bytes, series.outrun));
+    const Row& row = series.rows.emplace_back(compare_routes(series.kind, bytes, series.finished));
+    if (row.routes.empty()) return series.rows.pop_back();
     const auto faster = [](const Timing& a, const Timing& b) { return a.seconds < b.seconds; };
     const double best = std::min_element(row.timings.begin(), row.timings.end(), faster)->seconds;
     // At smaller sizes such a jump can come from a change of algorithm.
     if (8 * bytes <= largest_) return;
     for (const Route route : row.routes) {
       if (is_rate_bound(series, route) && row.seconds_of(route) > outrun_ratio * best)
-        series.outrun.insert(route);
+        series.finished.insert(route);
     }
   }
 
-  Row compare_routes(CollectiveKind kind, std::uint64_t bytes, const std::set<Route>& outrun) {
+  Row compare_routes(CollectiveKind kind, std::uint64_t bytes, const std::set<Route>& left_out) {
     // A ring from one root leaves out one link, which may be the slow one.
     const std::vector<int> roots = has_root(kind) ? transports_.telling_roots() : std::vector{0};
     std::vector<Collective> collectives;
@@ -204,7 +211,7 @@ class RouteTimer {
     Row row{bytes, {}, {}};
     std::vector<Stopwatch::Contender> contenders;
     for (const Route route : chooser_.candidates(collectives[0], checking_)) {
-      if (outrun.count(route) != 0 ||
+      if (left_out.count(route) != 0 ||
           (route == Route::kernels &&
            bytes > inspector_of(executor_.driver()).largest_timed_by_kernels())) {
         continue;

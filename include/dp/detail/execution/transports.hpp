@@ -98,7 +98,8 @@ class Transports final : public StreamTransports {
     constexpr const char* operation = "reprobe";
     follow_verdicts(operation);
     // Another group may have tried them since, and failed.
-    if (!has_come(retry_at_ = retry_time())) return;
+    retry_at_ = retry_time();
+    if (!has_come(retry_at_)) return;
     const Monitor::Scope scope(executor_.driver(), Phase::setup, operation);
     try {
       monitor_.journal(operation, 0, "proofs", [&] {
