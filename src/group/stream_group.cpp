@@ -54,6 +54,22 @@ void StreamGroup::all_gather(const char* call, int rank, const void* mine, void*
   std::memcpy(all, meeting->gathered.data(), meeting->gathered.size());
 }
 
+bool StreamGroup::Meeting::gather() {
+  const auto text = [](const Post& post) {
+    return std::string(post.call) + " with " + std::to_string(post.bytes.size()) + " bytes";
+  };
+  const Post& first = posts.front().value();
+  for (int rank = 0; rank < static_cast<int>(posts.size()); ++rank) {
+    const Post& post = posts[rank].value();
+    gathered += post.bytes;
+    if (post.call == first.call && post.bytes.size() == first.bytes.size()) continue;
+    odd_rank = rank;
+    difference = "called " + text(post) + ", and rank 0 " + text(first);
+    return false;
+  }
+  return true;
+}
+
 std::shared_ptr<StreamGroup::Meeting> StreamGroup::meet(const char* call, int rank,
                                                         const void* mine, std::size_t bytes,
                                                         const std::function<void(Meeting&)>& work) {
@@ -80,17 +96,7 @@ std::shared_ptr<StreamGroup::Meeting> StreamGroup::meet(const char* call, int ra
     meeting_.reset();
     lock.unlock();
     try {
-      const auto text = [](const Meeting::Post& post) {
-        return std::string(post.call) + " with " + std::to_string(post.bytes.size()) + " bytes";
-      };
-      const Meeting::Post& first = posts.front().value();
-      for (int each = 0; each < static_cast<int>(posts.size()); ++each) {
-        const Meeting::Post& post = posts[each].value();
-        if (post.call != first.call || post.bytes.size() != first.bytes.size())
-          throw Mismatch(call, each, "called " + text(post) + ", and rank 0 " + text(first));
-        meeting->gathered += post.bytes;
-      }
-      work(*meeting);
+      if (meeting->gather()) work(*meeting);
     } catch (...) {
       meeting->error = std::current_exception();
     }
@@ -112,6 +118,7 @@ std::shared_ptr<StreamGroup::Meeting> StreamGroup::meet(const char* call, int ra
                            : ". It waits for all ranks, so each needs a thread of its own."),
                   {devices[absent]});
   }
+  if (meeting->odd_rank != 0) throw Mismatch(call, meeting->odd_rank, meeting->difference);
   if (meeting->error) std::rethrow_exception(meeting->error);
   return meeting;
 }

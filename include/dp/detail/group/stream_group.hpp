@@ -69,7 +69,12 @@ class StreamGroup {
     bool done = false;
     std::string gathered;
     std::vector<Member> members;
+    int odd_rank = 0;  ///< The first whose post is unlike rank 0's, or 0.
+    std::string difference;
     std::exception_ptr error;
+
+    /// Joins the posts' bytes. False if one is unlike rank 0's.
+    bool gather();
   };
 
   /// Waits for every rank's thread. The last to come gathers their bytes and runs `work`.
