@@ -17,7 +17,7 @@ TEST_CASE("Processes on two machines train as one device does", "[processes][rep
     const auto platform = simulated_platform(self.machine);
     Trainer trainer(*platform, self.device, self.rank);
     const Communicator comm = self.join();
-    trainer.start(comm, Trainer::options(true, shard));
+    trainer.start(comm, {8 << 10, true, shard});
     trainer.train_until(2);
     trainer.replica().check_drift();
     self.expect(largest_difference(trainer.weights(), trained_alone(2)) < 1e-5);
@@ -31,7 +31,7 @@ TEST_CASE("Three processes finish the training that four began", "[processes][re
   Job job({}, [&](const RankProcess& self) {
     const auto platform = simulated_platform(self.machine);
     Trainer trainer(*platform, self.device, self.rank);
-    trainer.start(self.join(), Trainer::options(true, shard));
+    trainer.start(self.join(), {8 << 10, true, shard});
     Replica& replica = trainer.replica();
     trainer.train_until(1);
     const Weights saved_weights = trainer.weights();
