@@ -21,17 +21,10 @@ std::vector<int> StreamGroup::ranks_of_color(const std::vector<Choice>& choices,
 
 std::vector<StreamGroup::Member> StreamGroup::split(const std::vector<Choice>& choices) {
   engine_.check();
-  std::vector<Member> members(choices.size());
-  for (std::size_t first = 0; first < choices.size(); ++first) {
-    if (choices[first].color < 0 || members[first].group) continue;
-    const std::vector<int> ranks = ranks_of_color(choices, choices[first].color);
-    DeviceList devices;
-    for (const int rank : ranks) devices.push_back(engine_.engine().ranks()[rank]);
-    const auto group =
-        make_leaked_in_child<StreamGroup>(devices, engine_.engine().options(), child_probe_);
-    for (std::size_t i = 0; i < ranks.size(); ++i) members[ranks[i]] = {group, static_cast<int>(i)};
-  }
-  return members;
+  return members_by_color<Member>(
+      choices, engine_.engine().ranks(), [&](int, const DeviceList& devices) {
+        return make_leaked_in_child<StreamGroup>(devices, engine_.engine().options(), child_probe_);
+      });
 }
 
 StreamGroup::Member StreamGroup::split(int rank, Choice choice) {

@@ -58,19 +58,15 @@ Member Bootstrap::join(const Applicant& applicant) {
 
 std::vector<Member> Bootstrap::make_cliques(const Meeting& meeting) {
   std::vector<StreamGroup::Choice> choices;
-  for (const auto& applicant : meeting.applicants) choices.push_back(applicant.value().choice);
-  std::vector<Member> members(choices.size());
-  for (std::size_t first = 0; first < choices.size(); ++first) {
-    const int color = choices[first].color;
-    if (color < 0 || members[first].clique) continue;
-    const std::vector<int> ranks = StreamGroup::ranks_of_color(choices, color);
-    DeviceList devices;
-    for (const int rank : ranks) devices.push_back(meeting.applicants[rank].value().device);
-    const auto clique = make_clique(id_of_color(meeting.applicants[0].value().id, color), devices);
-    for (std::size_t i = 0; i < ranks.size(); ++i)
-      members[ranks[i]] = {clique, static_cast<int>(i)};
+  DeviceList all;
+  for (const auto& applicant : meeting.applicants) {
+    choices.push_back(applicant.value().choice);
+    all.push_back(applicant.value().device);
   }
-  return members;
+  return StreamGroup::members_by_color<Member>(
+      choices, all, [&](int color, const DeviceList& devices) {
+        return make_clique(id_of_color(meeting.applicants[0].value().id, color), devices);
+      });
 }
 
 std::shared_ptr<Clique> Bootstrap::make_clique(const std::string& id, const DeviceList& devices) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -46,6 +47,24 @@ class StreamGroup {
 
   /// In the order of their keys.
   static std::vector<int> ranks_of_color(const std::vector<Choice>& choices, int color);
+  /// Calls `make(color, devices)` for each color, and gives each rank that group and its place in
+  /// it. `devices` has every rank's device.
+  template <class AnyMember, class Make>
+  static std::vector<AnyMember> members_by_color(const std::vector<Choice>& choices,
+                                                 const DeviceList& devices, const Make& make) {
+    std::vector<AnyMember> members(choices.size());
+    std::set<int> made;
+    for (const Choice& choice : choices) {
+      if (choice.color < 0 || !made.insert(choice.color).second) continue;
+      const std::vector<int> ranks = ranks_of_color(choices, choice.color);
+      DeviceList own;
+      for (const int rank : ranks) own.push_back(devices[rank]);
+      const auto group = make(choice.color, own);
+      int place = 0;
+      for (const int rank : ranks) members[rank] = {group, place++};
+    }
+    return members;
+  }
   /// Takes every rank's choice, and makes a group for each color.
   std::vector<Member> split(const std::vector<Choice>& choices);
   /// The same for a thread per rank. It waits for the others, and the last to come does the work.
