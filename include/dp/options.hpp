@@ -74,6 +74,8 @@ struct Options {
   /// How long construction may spend timing the routes, so that each call takes the fastest. With
   /// zero, calls take the first in a fixed order. DP_MEASURE=2s|off
   Duration measure_budget = std::chrono::seconds(2);
+  /// Follows `transports` even where it holds the default order. Setting DP_TRANSPORTS sets this.
+  bool fixed_order = false;
 };
 
 namespace detail {

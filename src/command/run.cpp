@@ -9,6 +9,7 @@
 #include "command/command.hpp"
 #include "command/hidden_links.hpp"
 #include "command/program.hpp"
+#include "dp/detail/execution/allowed_transports.hpp"
 #include "values/job_variables.hpp"
 
 namespace dp::command {
@@ -53,9 +54,8 @@ void pass_to_program(const HiddenLinks& hidden, const JobFolder& job) {
   // NCCL waits for a late rank without limit, and the program may count on that.
   ::setenv("DP_CALLER_TIMEOUT", "24h", 0);
   if (!hidden.any_bad()) return;
-  // NCCL cannot be told about one link. dp takes that variable to mean that no link is to be
-  // trusted, unless its transports are named.
-  if (std::getenv("NCCL_P2P_DISABLE") == nullptr) ::setenv("DP_TRANSPORTS", "nccl,p2p,staged", 0);
+  // NCCL cannot be told about one link. From a user, that variable means that no link is trusted.
+  if (std::getenv("NCCL_P2P_DISABLE") == nullptr) ::setenv(run_disabled_p2p_variable, "1", 1);
   ::setenv("NCCL_P2P_DISABLE", "1", 1);
 }
 

@@ -61,8 +61,7 @@ void StreamEngine::start(DeviceList own_devices, Options options, ChildProbe chi
   // The ranks vote through the host, and a call that has returned has no other last resort.
   if (!is_allowed(options, Transport::staged)) {
     options.transports.push_back(Transport::staged);
-    // The user's order must not pass for the default one now.
-    if (!has_chosen_order(options)) options.measure_budget = Duration::zero();
+    options.fixed_order = true;  // The user's order must not pass for the default one now.
   }
   engine_ =
       Engine::start(std::move(own_devices), std::move(options), child_probe, communicator_call);

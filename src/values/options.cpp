@@ -85,8 +85,11 @@ Options::Options() : log(log_to_stderr) {
   const char* const a_time = "a time in ns, us, ms, s, min or h, such as 500ms, 1.5s or 10min";
   const char* const a_size = "a size, such as 65536, 512k, 8M or 1GiB";
 
-  read_setting({"DP_TRANSPORTS", "a list of nccl, p2p and staged, such as p2p,staged"}, transports,
-               &Setting::transports, transports_problem);
+  if (const Setting setting{"DP_TRANSPORTS",
+                            "a list of nccl, p2p and staged, such as p2p,staged"}) {
+    read_setting(setting, transports, &Setting::transports, transports_problem);
+    fixed_order = true;
+  }
   read_setting({"DP_AVOID_LINKS", "pairs of GPU numbers, such as 0-1,2-3"}, avoid_links,
                &Setting::links, avoided_links_problem);
   read_setting({"DP_PEER_CAP", "a number of peers, such as 4"}, peer_cap, &Setting::small_count,

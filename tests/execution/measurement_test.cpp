@@ -202,6 +202,27 @@ TEST_CASE("a Communicator leaves a link that is slower than the host", "[measure
   CHECK(report[Transport::p2p].bytes > 0);
 }
 
+TEST_CASE("a Communicator adds staging to the user's order, and follows it", "[measurement]") {
+  sim::Description description = sim::uniform(2);
+  description.nccl.p2p_disabled = true;
+  TimedFixture fixture(description);
+  fixture.options.transports = {Transport::nccl, Transport::p2p};
+  const std::vector<Communicator> handles =
+      Communicator::all(fixture.machine.devices(), fixture.options);
+  CHECK_THAT(handles[0].report().measurement_summary, ContainsSubstring("order of transports"));
+  CHECK(fixture.machine.peer_enabled(0, 1));
+}
+
+TEST_CASE("links are used and timed where dp run has kept NCCL off them", "[measurement]") {
+  ::setenv("DP_RUN_DISABLED_NCCL_P2P", "1", 1);
+  const auto unset = gsl::finally([] { ::unsetenv("DP_RUN_DISABLED_NCCL_P2P"); });
+  sim::Description description = sim::uniform(2);
+  description.nccl.p2p_disabled = true;
+  const Report report = TimedFixture(description).sum_on_streams();
+  CHECK_FALSE(report.measurements.empty());
+  CHECK(report[Transport::p2p].bytes > 0);
+}
+
 TEST_CASE("a Communicator takes NCCL only where it is faster", "[measurement]") {
   // NCCL's ring can do without the missing link, and pieces must pass through the host there.
   const bool mesh = GENERATE(true, false);

@@ -188,7 +188,10 @@ class HiddenLinks(RunCase):
             self.assertEqual(self.closed(*options), ["1>2", "2>1"])
             self.assertIn(f"({state}): 1-2", self.summary)
             self.assertEqual([link["state"] for link in self.report()["hidden_links"]], [state] * 2)
-        self.assertIn("NCCL_P2P_DISABLE=1\n", self.run_dp(*CORRUPT, "env")[0])
+        environment = self.run_dp(*CORRUPT, "env")[0]
+        self.assertIn("NCCL_P2P_DISABLE=1\n", environment)
+        self.assertIn("DP_RUN_DISABLED_NCCL_P2P=1\n", environment)
+        self.assertNotIn("DP_TRANSPORTS", environment)
 
     def test_a_process_with_another_mask_loses_the_same_link(self):
         self.assertEqual(self.closed(*CORRUPT, gpus=3, MOCK_FIRST_GPU="1"), ["0>1", "1>0"])

@@ -32,6 +32,8 @@ TEST_CASE("Transports and links are read as people type them", "[unit][options]"
     CHECK(with("DP_TRANSPORTS", text).transports == std::vector{Transport::staged, Transport::p2p});
   }
   CHECK(with("DP_TRANSPORTS", "  ").transports.size() == 3);
+  CHECK(with("DP_TRANSPORTS", "nccl,p2p,staged").fixed_order);
+  for (const char* blank : {"  ", "\"\""}) CHECK_FALSE(with("DP_TRANSPORTS", blank).fixed_order);
   const std::vector<std::pair<Device, Device>> links{{0, 1}, {12, 3}};
   CHECK(with("DP_AVOID_LINKS", "0-1,12-3").avoid_links == links);
   CHECK(with("DP_AVOID_LINKS", " 0 - 1 , 12 -3,").avoid_links == links);

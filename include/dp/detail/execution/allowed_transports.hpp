@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <string>
-#include <string_view>
 
 #include "dp/options.hpp"
 
-// What the options alone say about the transports that a group may open.
+// What the settings alone say about the transports that a group may open.
 
 namespace dp::detail {
 
@@ -29,13 +28,13 @@ inline std::string why_not_allowed(const Options& options, Transport transport) 
 /// Whether the user chose the transports, as opposed to leaving the default order alone.
 inline bool has_chosen_order(const Options& options) {
   const auto& order = options.transports;
-  if (!std::equal(order.begin(), order.end(), all_transports.begin(), all_transports.end())) {
-    return true;
-  }
-  const char* chosen = std::getenv("DP_TRANSPORTS");
-  return chosen != nullptr &&
-         std::string_view(chosen).find_first_not_of(" \t\r\n") != std::string_view::npos;
+  return options.fixed_order ||
+         !std::equal(order.begin(), order.end(), all_transports.begin(), all_transports.end());
 }
+
+/// Set where NCCL_P2P_DISABLE comes from dp run, which has found the bad links, and not from the
+/// user.
+inline constexpr const char* run_disabled_p2p_variable = "DP_RUN_DISABLED_NCCL_P2P";
 
 /// Why no peer link is to be opened; empty if they are.
 inline std::string why_links_unused(const Options& options, bool nccl_p2p_disabled) {
@@ -44,7 +43,9 @@ inline std::string why_links_unused(const Options& options, bool nccl_p2p_disabl
   }
   if (options.max_busy_gpus == 1) return "a peer copy would keep two GPUs busy";
   // People set that variable because peer copies hang or corrupt data on their machine.
-  if (nccl_p2p_disabled && !(is_allowed(options, Transport::p2p) && has_chosen_order(options))) {
+  const bool wanted =
+      has_chosen_order(options) || std::getenv(run_disabled_p2p_variable) != nullptr;
+  if (nccl_p2p_disabled && !(wanted && is_allowed(options, Transport::p2p))) {
     return "NCCL's own P2P is turned off (NCCL_P2P_DISABLE), and DP_TRANSPORTS does not ask for "
            "p2p";
   }
