@@ -11,6 +11,7 @@
 #include "dp/detail/modules/or_abort.hpp"
 #include "dp/detail/planning/local_plan.hpp"
 #include "dp/detail/planning/network_plan.hpp"
+#include "dp/tensor.hpp"
 
 namespace dp::detail {
 
