@@ -49,7 +49,7 @@ TEST_CASE("The GPT example has one device's losses on four threads", "[gpt]") {
   CHECK(same_losses(losses_on(4, tiny_gpt(true)), alone));
 }
 
-TEST_CASE("The GPT example reads a text however it was saved", "[gpt]") {
+TEST_CASE("The GPT example reads a text however it was saved", "[gpt][unit]") {
   const auto text_of = [](const std::string& bytes) {
     return gpt::read_text(TemporaryFile(bytes).path());
   };
