@@ -287,7 +287,11 @@ void StreamEngine::connect_nccl(const char* operation) {
     if (!failure->recoverable()) give_up(engine_->options(), communicator_call, *failure);
     // The other processes must hear of it first, since their kernels may be waiting for this one's.
     if (processes_) transports.take_out(*failure, operation);
-    if (!executor.nccl().stop(own_queues_)) {
+    const auto has_ended = [this](Queue queue) { return driver().query_stream(queue).ok(); };
+    // An abort also waits for the program's own kernels. NCCL has had only dp's buckets, so it is
+    // enough that its kernels have ended.
+    if (!executor.nccl().stop(own_queues_) &&
+        !std::all_of(own_queues_.begin(), own_queues_.end(), has_ended)) {
       give_up(engine_->options(), communicator_call,
               {Failure::Kind::hang, {}, 0, failure->what + ", and it could not be aborted"});
     }

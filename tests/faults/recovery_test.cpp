@@ -131,6 +131,20 @@ TEST_CASE("a Communicator takes NCCL back after an error alone", "[faults][recov
   CHECK(fixture.fallbacks() == "");
 }
 
+TEST_CASE("a retry of NCCL that fails beside a long kernel fails no call", "[faults][recovery]") {
+  CommunicatorFixture fixture;
+  fixture.handle(0);
+  fixture.machine.inject("nccl-async");
+  route_of_large_sum(fixture);
+  fixture.machine.clear_faults();
+  fixture.machine.inject("nccl-op");
+  fixture.pass(31s);
+  fixture.report();
+  fixture.machine.enqueue(0, fixture.machine.create_stream(0, false), nullptr, 1h);
+  CHECK(route_of_large_sum(fixture) == "pieces");
+  CHECK(fixture.fallbacks() == "nccl-error, nccl-error");
+}
+
 TEST_CASE("a Communicator tries NCCL again only between calls", "[faults][recovery]") {
   CommunicatorFixture fixture;
   fixture.handle(0);
