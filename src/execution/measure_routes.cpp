@@ -45,11 +45,7 @@ class SampleCalls {
     }
   }
 
-  std::vector<std::byte*> outputs() const {
-    std::vector<std::byte*> addresses;
-    for (const Memory& each : outputs_) addresses.push_back(each.data());
-    return addresses;
-  }
+  const std::vector<Memory>& outputs() const { return outputs_; }
 
   /// `bytes` counts the larger side, and gives each rank a share of whole elements. Beyond the size
   /// of the buffers it is a multiple of that.

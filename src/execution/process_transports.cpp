@@ -229,8 +229,7 @@ void ProcessTransports::import_inboxes(ProtocolMemory& memory, const std::vector
 
 bool ProcessTransports::agree_on_nccl() {
   follow_verdicts(starting_);
-  const std::vector<int> all = processes_.all_gather(has_nccl() ? 1 : 0);
-  if (std::count(all.begin(), all.end(), 0) == 0) return true;
+  if (processes_.everywhere(has_nccl())) return true;
   follow_verdicts(starting_);
   executor_.nccl().abort();
   return false;
@@ -269,8 +268,7 @@ void ProcessTransports::restart_nccl(const char* operation) {
   starting_ = operation;
   // The caller's barrier has made all notices of the old NCCL visible, so none can strike the new.
   follow_notices(operation);
-  const std::vector<int> due = processes_.all_gather(is_nccl_due() ? 1 : 0);
-  if (std::count(due.begin(), due.end(), 0) != 0) return;
+  if (!processes_.everywhere(is_nccl_due())) return;
   why_no_nccl_.clear();
   nccl_gave_error_ = posted_nccl_ = false;
   refresh();

@@ -80,7 +80,7 @@ std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders)
   return timings;
 }
 
-double Stopwatch::busy_delay(const std::vector<std::byte*>& memory, const char* call) {
+double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call) {
   const Options& options = executor_.options();
   Duration worst{};
   for (std::size_t rank = 0; rank < memory.size(); ++rank) {
@@ -90,16 +90,15 @@ double Stopwatch::busy_delay(const std::vector<std::byte*>& memory, const char* 
     ReduceLaunch launch;
     launch.elements = probe_bytes / 2 / sizeof(float);
     launch.input_count = 1;
-    launch.inputs[0] = memory[rank];
-    launch.output = memory[rank] + probe_bytes / 2;
+    launch.inputs[0] = memory[rank].data();
+    launch.output = memory[rank].data() + probe_bytes / 2;
     std::array<Duration, busy_samples> times{};
     for (Duration& each : times) {
       const Duration begin = driver_.now();
       check(driver_, driver_.reduce(queue, launch), call, queue.device);
+      // After a query that fails the kernel may still run, and so still need its memory.
       const Status status = poll_for(driver_, options.transfer_timeout, [&] {
-        const Status own = driver_.query_stream(queue);
-        // After a query that fails the kernel may still run, and so still need its memory.
-        return own.ok() || own.fatal() ? own : Status::cuda(cuda_code::not_ready, own.call);
+        return pending_unless_fatal(driver_.query_stream(queue));
       });
       if (status.pending())
         give_up(options, call, Failure::hang({queue.device}, options.transfer_timeout));

@@ -106,8 +106,7 @@ void StreamEngine::set_up() {
   if (process_transports_) process_transports_->open(*memory_);
   limits_.through_host = !transports_->router().mesh();
   if (processes_) {
-    for (const int each : processes_->all_gather(limits_.through_host ? 1 : 0))
-      limits_.through_host = limits_.through_host || each != 0;
+    limits_.through_host = !processes_->everywhere(!limits_.through_host);
   }
 
   std::string unmeasured = why_unmeasured(options, all.size());
@@ -167,7 +166,7 @@ Status StreamEngine::await_own_queues(Duration limit) {
       if (processes_ && !watch_) watchdog_->look();
       const Status own = driver().query_stream(queue);
       if (first.ok() && !own.pending()) first = own;
-      return own.ok() || own.fatal() ? own : Status::cuda(cuda_code::not_ready, own.call);
+      return pending_unless_fatal(own);
     });
     if (status.pending())
       give_up(engine_->options(), communicator_call, Failure::hang({queue.device}, limit));
@@ -325,9 +324,7 @@ void StreamEngine::retry_nccl() {
     return std::all_of(ranks.begin(), ranks.end(), [this](int rank) { return is_idle(rank); });
   };
   const auto everywhere = [this](bool own) {
-    if (!processes_) return own;
-    const std::vector<int> all = processes_->all_gather(own ? 1 : 0);
-    return std::count(all.begin(), all.end(), 0) == 0;
+    return processes_ ? processes_->everywhere(own) : own;
   };
   if (processes_ ? !halt_processes() : !watchdog_->is_nccl_due() || !all_idle()) return;
   try {

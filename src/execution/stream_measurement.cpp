@@ -48,7 +48,7 @@ class StreamEngine::Measurer {
     for (const int rank : own_ranks()) links_[rank] = engine_.memory_->links(rank);
     if (ProcessGroup* processes = engine_.processes())
       links_ = processes->all_gather(links_[processes->rank()]);
-    delay_ = stopwatch_.busy_delay(addresses_of(outputs_), communicator_call);
+    delay_ = stopwatch_.busy_delay(outputs_, communicator_call);
     choose_links();
     if (!engine_.nccl_) return;
     for (const CollectiveKind kind : kinds_for_nccl) {
@@ -77,12 +77,6 @@ class StreamEngine::Measurer {
   };
 
   const std::vector<int>& own_ranks() const { return engine_.memory_->own_ranks(); }
-
-  static std::vector<std::byte*> addresses_of(const std::vector<Memory>& buffers) {
-    std::vector<std::byte*> addresses;
-    for (const Memory& each : buffers) addresses.push_back(each.data());
-    return addresses;
-  }
 
   /// The inputs are zeros, since arbitrary floats could overflow and fail NCCL's check.
   void allocate() {

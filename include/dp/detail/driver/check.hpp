@@ -40,6 +40,12 @@ inline void check(Driver& driver, Status status, std::string_view call, Device d
   if (!status.ok()) fail(driver, status, call, device);
 }
 
+/// For a query whose caller must see the work end. An error that passes says nothing about that, so
+/// it counts as pending.
+inline Status pending_unless_fatal(Status query) {
+  return query.ok() || query.fatal() ? query : Status::cuda(cuda_code::not_ready, query.call);
+}
+
 /// Polls until `query` is no longer pending or `limit` has passed. The last poll comes after the
 /// deadline, so a process that was merely suspended does not take that for a hang.
 template <class Query>

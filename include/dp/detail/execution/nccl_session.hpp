@@ -93,8 +93,7 @@ class NcclSession {
     const Status status = poll_for(driver_, limit_, [&] {
       for (const Queue queue : queues) {
         const Status own = driver_.query_stream(queue);
-        // An error that passes says nothing about whether the work is done.
-        if (!own.ok()) return own.fatal() ? own : Status::cuda(cuda_code::not_ready, own.call);
+        if (!own.ok()) return pending_unless_fatal(own);
       }
       return Status{};
     });

@@ -39,8 +39,8 @@ class Stopwatch {
   /// The best of a few runs of each, which take turns so that a passing disturbance meets them all.
   std::vector<Timing> compare(const std::vector<Contender>& contenders);
   /// How long a kernel has to wait for the busiest GPU, or 0 if no other work keeps any busy.
-  /// `memory` has an address on each of the executor's ranks, whose bytes it may change.
-  double busy_delay(const std::vector<std::byte*>& memory, const char* call);
+  /// `memory` has a buffer on each of the executor's ranks, whose bytes it may change.
+  double busy_delay(const std::vector<Memory>& memory, const char* call);
 
   /// Adds a row to the report.
   void record(CollectiveKind kind, std::uint64_t bytes, const std::vector<std::string>& routes,

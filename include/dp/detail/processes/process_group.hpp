@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <exception>
 #include <functional>
@@ -87,6 +88,11 @@ class ProcessGroup {
     return all;
   }
   void barrier() { all_gather(char{}); }
+  /// Whether every rank gives true.
+  bool everywhere(bool own) {
+    const std::vector<int> all = all_gather(own ? 1 : 0);
+    return std::count(all.begin(), all.end(), 0) == 0;
+  }
   /// A barrier that ranks may skip. It returns true on all of them if all call it with this number
   /// before one has run out of patience, and otherwise on none. Numbers start at 1, and rise. After
   /// true, a barrier must come before the next meeting.
