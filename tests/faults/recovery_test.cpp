@@ -18,6 +18,17 @@ std::string route_of_large_sum(CommunicatorFixture& fixture) {
   return fixture.report().last_route;
 }
 
+/// Fails NCCL with `fault`, and waits until a retry is due, which will meet an error too.
+void make_failing_retry_due(CommunicatorFixture& fixture, std::string_view fault) {
+  fixture.handle(0);
+  fixture.machine.inject(fault);
+  route_of_large_sum(fixture);
+  fixture.machine.clear_faults();
+  fixture.machine.inject("nccl-op");
+  fixture.pass(31s);
+  fixture.report();
+}
+
 }  // namespace
 
 TEST_CASE("a route that gave an error is back after a wait", "[faults][recovery]") {
@@ -133,13 +144,7 @@ TEST_CASE("a Communicator takes NCCL back after an error alone", "[faults][recov
 
 TEST_CASE("a retry of NCCL that fails beside a long kernel fails no call", "[faults][recovery]") {
   CommunicatorFixture fixture;
-  fixture.handle(0);
-  fixture.machine.inject("nccl-async");
-  route_of_large_sum(fixture);
-  fixture.machine.clear_faults();
-  fixture.machine.inject("nccl-op");
-  fixture.pass(31s);
-  fixture.report();
+  make_failing_retry_due(fixture, "nccl-async");
   fixture.machine.enqueue(0, fixture.machine.create_stream(0, false), nullptr, 1h);
   CHECK(route_of_large_sum(fixture) == "pieces");
   CHECK(fixture.fallbacks() == "nccl-error, nccl-error");
@@ -147,11 +152,7 @@ TEST_CASE("a retry of NCCL that fails beside a long kernel fails no call", "[fau
 
 TEST_CASE("a Communicator tries NCCL again only between calls", "[faults][recovery]") {
   CommunicatorFixture fixture;
-  fixture.handle(0);
-  fixture.machine.inject("nccl-op");
-  route_of_large_sum(fixture);
-  fixture.pass(31s);
-  fixture.report();
+  make_failing_retry_due(fixture, "nccl-op");
   CHECK(route_of_large_sum(fixture) == "pieces");
   CHECK(fixture.fallbacks() == "nccl-error, nccl-error");
 
