@@ -61,7 +61,7 @@ class CudaDriver final : public Driver, public Inspector, public Sharing {
               std::uint64_t bytes) override;
 
   // streams.cpp
-  Status create_stream(Device device, Stream& stream) override;
+  Status create_stream(Device device, Stream& stream, bool urgent) override;
   void destroy_stream(Queue queue) noexcept override;
   Status inspect_stream(Queue queue, bool& capturing) override;
   Status capture_of(Queue queue, std::uint64_t& capture) override;

@@ -169,6 +169,8 @@ const void* protocol_kernel(Kernel which, unsigned segments) noexcept {
       return address_of<Kernel::guard>();
     case Kernel::network:
       return address_of<Kernel::network>();
+    case Kernel::copies:
+      return address_of<Kernel::copies>();
     case Kernel::local:
       return address_of<Kernel::local>();
     default:

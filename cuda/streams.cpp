@@ -41,9 +41,10 @@ Status inspect_here(Queue queue, bool& capturing) {
 
 }  // namespace
 
-Status CudaDriver::create_stream(Device device, Stream& stream) {
-  return call_on(device, "cudaStreamCreateWithFlags", cudaStreamCreateWithFlags, &stream,
-                 unsigned{cudaStreamNonBlocking});
+Status CudaDriver::create_stream(Device device, Stream& stream, bool urgent) {
+  // CUDA raises a number that is too low to that of the device's highest priority.
+  return call_on(device, "cudaStreamCreateWithPriority", cudaStreamCreateWithPriority, &stream,
+                 unsigned{cudaStreamNonBlocking}, urgent ? -100 : 0);
 }
 
 void CudaDriver::destroy_stream(Queue queue) noexcept {

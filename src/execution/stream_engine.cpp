@@ -55,9 +55,10 @@ void StreamEngine::enqueue(int rank, const LaunchPlan& plan, Stream stream, cons
   if (inspected.is_cuda(cuda_code::invalid_handle)) {
     throw InvalidArgument(call, "stream", "is no stream of " + to_string(queue.device));
   }
-  // NCCL's abort would wait for every graph that holds its work.
-  const bool with_nccl = !capturing && !is_per_thread(stream);
-  if (!with_nccl && plan.parts.back().launch.arguments.kernel != protocol::Kernel::exchange &&
+  // NCCL's abort would wait for every graph that holds its work, and a graph's branches for copies
+  // could share a hardware queue with another rank's.
+  const bool kernels_only = capturing || is_per_thread(stream);
+  if (kernels_only && plan.parts.back().launch.arguments.kernel != protocol::Kernel::exchange &&
       network_) {
     throw InvalidArgument(
         call, "stream",
@@ -66,7 +67,7 @@ void StreamEngine::enqueue(int rank, const LaunchPlan& plan, Stream stream, cons
   }
 
   const auto wants_nccl = [](const LaunchPlan::Part& part) { return part.nccl.has_value(); };
-  if (with_nccl && std::any_of(plan.parts.begin(), plan.parts.end(), wants_nccl)) retry_nccl();
+  if (!kernels_only && std::any_of(plan.parts.begin(), plan.parts.end(), wants_nccl)) retry_nccl();
 
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals.
   const Monitor::Scope scope(driver(), Phase::operation, name_of(plan.kind).data());
@@ -76,7 +77,7 @@ void StreamEngine::enqueue(int rank, const LaunchPlan& plan, Stream stream, cons
     launched(inspected, queue, call);
     follow_earlier_calls(rank, queue, capturing, call);
     order.kind = plan.kind;
-    order.route = launch_parts(rank, plan, queue, with_nccl, call);
+    order.route = launch_parts(rank, plan, queue, kernels_only, call);
     if (capturing) return;
     engine_->monitor().status().update([&](StatusRecord& record) {
       record.rows[rank].call = {StatusRecord::Call::State::queued, StatusRecord::Clock::now(),
@@ -134,7 +135,7 @@ void StreamEngine::follow_earlier_calls(int rank, Queue queue, bool capturing, c
 }
 
 const char* StreamEngine::launch_parts(int rank, const LaunchPlan& plan, Queue queue,
-                                       bool with_nccl, const char* call) {
+                                       bool kernels_only, const char* call) {
   constexpr std::array routes{"packets", "pieces", "nccl", "nccl", "pieces", "network"};
   const char* route = nullptr;
   for (const LaunchPlan::Part& part : plan.parts) {
@@ -153,8 +154,13 @@ const char* StreamEngine::launch_parts(int rank, const LaunchPlan& plan, Queue q
     };
     if (network_ && !part.network_messages.empty())
       network_->launch(part.network_messages, queue.stream);
+    if (kernels_only) launch.arguments.copy_piece = 0;
+    if (launch.arguments.copy_piece != 0) {
+      launch_copies(rank, launch, queue, call);
+      if (route == nullptr) route = "copies";
+    }
     const bool packed =
-        part.nccl && with_nccl && nccl_ &&
+        part.nccl && !kernels_only && nccl_ &&
         nccl_->launch(rank, *part.nccl, queue.stream, [&] { launch_as(protocol::Kernel::pack); });
     launch_as(packed ? protocol::Kernel::guard : part.launch.arguments.kernel);
   }

@@ -125,6 +125,7 @@ void StreamEngine::set_up() {
   if (probes) probe(false);
   start_nccl();
   if (!nccl_) limits_.bucket_vectors = 0;
+  start_copies();
   executor.monitor().update([&](Report& report) {
     report.scratch_bytes = memory_->device_bytes();
     report.staging_bytes = memory_->pinned_bytes();
@@ -219,6 +220,7 @@ void StreamEngine::probe(bool with_nccl) {
   limits.packet_vectors = 0;
   limits.bucket_vectors = std::min(limits_.bucket_vectors, probe_vectors);
   limits.checks_nccl = true;
+  limits.copied_above = {};
   std::vector<std::uint64_t> words(2 * (limits.bucket_vectors / devices_.size()));
   for (std::size_t i = 0; i < words.size(); ++i)
     words[i] = hash64(i, 2 * local(0) + (with_nccl ? 1 : 0));
@@ -244,7 +246,7 @@ void StreamEngine::gather(const LaunchLimits& limits, const void* mine, void* al
                                       0, {{share, gathered_.data(), DType::uint8, bytes}});
     plan.parts.back().launch.arguments.ends_call = 0;
     follow_earlier_calls(local(0), own_queue_, false, communicator_call);
-    launch_parts(local(0), plan, own_queue_, true, communicator_call);
+    launch_parts(local(0), plan, own_queue_, false, communicator_call);
   } catch (...) {
     fail(std::current_exception());
   }
@@ -260,6 +262,7 @@ void StreamEngine::connect(const AllRanks& all, Machines machines) {
     executor.monitor().update(
         [this](Report& report) { report.scratch_bytes = memory_->device_bytes(); });
   });
+  limits_.copied_above = {};  // The bucket now holds the messages between machines.
   devices_ = std::vector<Device>(all.size(), device(0));
 }
 

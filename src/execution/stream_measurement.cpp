@@ -3,7 +3,7 @@
 //   1. Pieces over each link alone show which links are slower than the rest. A larger sample then
 //      shows which of those are slower than the host.
 //   2. An all-reduce with all links, without those, and with none decides which links carry pieces.
-//   3. Each kind of call at two sizes decides from which size NCCL carries it.
+//   3. Each kind of call at two sizes decides from which sizes NCCL and copy engines carry it.
 
 #include <algorithm>
 #include <cmath>
@@ -16,9 +16,9 @@
 namespace dp::detail {
 namespace {
 
-constexpr std::array kinds_for_nccl{CollectiveKind::all_reduce, CollectiveKind::broadcast,
-                                    CollectiveKind::all_gather, CollectiveKind::reduce_scatter,
-                                    CollectiveKind::reduce};
+constexpr std::array timed_kinds{CollectiveKind::all_reduce, CollectiveKind::broadcast,
+                                 CollectiveKind::all_gather, CollectiveKind::reduce_scatter,
+                                 CollectiveKind::reduce};
 /// A sample has so many calls in a row that it lasts this long, since later calls are queued while
 /// earlier ones run. On a busy GPU it also has to last many time slices.
 constexpr double least_sample_seconds = 0.5e-3;
@@ -50,10 +50,7 @@ class StreamEngine::Measurer {
       links_ = processes->all_gather(links_[processes->rank()]);
     delay_ = stopwatch_.busy_delay(outputs_, communicator_call);
     choose_links();
-    if (!engine_.nccl_) return;
-    for (const CollectiveKind kind : kinds_for_nccl) {
-      if (!is_reduction(kind) || engine_.limits_.nccl_reduces) choose_nccl_sizes(kind);
-    }
+    for (const CollectiveKind kind : timed_kinds) choose_sizes(kind);
   }
 
   /// Leaves every channel with the links that were chosen. Packets look them up only now and then.
@@ -61,7 +58,7 @@ class StreamEngine::Measurer {
     engine_.watchdog_->leave_unused(unused_);
     if (!changed_links_) return;
     stopwatch_.any(false);
-    queue_and_wait(collective(CollectiveKind::broadcast, largest_, unused_, false), 1);
+    queue_and_wait(collective(CollectiveKind::broadcast, largest_, unused_), 1);
   }
 
   const std::vector<protocol::RankSet>& unused() const { return unused_; }
@@ -106,11 +103,12 @@ class StreamEngine::Measurer {
   }
 
   Sample collective(CollectiveKind kind, std::uint64_t bytes, const Links& unused,
-                    bool by_nccl) const {
+                    Route route = Route::kernels) const {
     LaunchLimits limits = engine_.limits_;
     limits.through_host = limits.through_host || unused != Links(ranks_);
     limits.packet_vectors = 0;
-    limits.nccl_halvings.fill(by_nccl ? 63 : 0);
+    limits.nccl_halvings.fill(route == Route::nccl ? 63 : 0);
+    limits.copied_above.fill(route == Route::staged ? 1 : 0);
     const std::uint64_t vectors =
         bytes / sizeof(protocol::Vector) / (protocol::has_shares(kind) ? ranks_ : 1);
     Sample sample{{}, unused};
@@ -146,7 +144,7 @@ class StreamEngine::Measurer {
     try {
       for (int call = 0; call < calls; ++call) {
         for (std::size_t i = 0; i < sample.plans.size(); ++i) {
-          engine_.launch_parts(own_ranks()[i], sample.plans[i], engine_.own_queues_[i], true,
+          engine_.launch_parts(own_ranks()[i], sample.plans[i], engine_.own_queues_[i], false,
                                communicator_call);
         }
       }
@@ -221,11 +219,11 @@ class StreamEngine::Measurer {
   void choose_links() {
     if (links_ == Links(ranks_)) return;
     constexpr CollectiveKind kind = CollectiveKind::all_reduce;
-    std::vector<Sample> samples{collective(kind, largest_, unused_, false),
-                                collective(kind, largest_, links_, false)};
+    std::vector<Sample> samples{collective(kind, largest_, unused_),
+                                collective(kind, largest_, links_)};
     std::vector<std::string> names{"pieces over links", "pieces through the host"};
     if (const Links slow = slower_than_host(); slow != unused_ && slow != links_) {
-      samples.push_back(collective(kind, largest_, slow, false));
+      samples.push_back(collective(kind, largest_, slow));
       names.emplace_back("pieces round slow links");
     }
     const std::vector<Timing> timings = compare(samples);
@@ -235,32 +233,70 @@ class StreamEngine::Measurer {
     engine_.limits_.through_host = engine_.limits_.through_host || chosen != 0;
   }
 
-  void choose_nccl_sizes(CollectiveKind kind) {
+  void choose_sizes(CollectiveKind kind) {
+    LaunchLimits& limits = engine_.limits_;
+    const bool times_nccl = engine_.nccl_ && (!is_reduction(kind) || limits.nccl_reduces);
+    std::vector<Route> routes{Route::kernels};
+    if (times_nccl) routes.push_back(Route::nccl);
+    if (times_copies_) routes.push_back(Route::staged);
+    if (routes.size() == 1) return;
     const std::array sizes{engine_.least_nccl_bytes(), largest_};
     RouteTimes times;
     for (const std::uint64_t bytes : sizes) {
-      const std::vector<Timing> timings = compare(
-          {collective(kind, bytes, unused_, false), collective(kind, bytes, unused_, true)});
-      times.add(kind, Route::kernels, bytes, timings[0]);
-      times.add(kind, Route::nccl, bytes, timings[1]);
+      std::vector<Sample> samples;
+      for (const Route route : routes) samples.push_back(collective(kind, bytes, unused_, route));
+      const std::vector<Timing> timings = compare(samples);
+      for (std::size_t i = 0; i < routes.size(); ++i) times.add(kind, routes[i], bytes, timings[i]);
     }
     const auto of = [&](Route route, std::uint64_t bytes) {
       return times.estimate(kind, route, bytes).value();
     };
+    const std::uint64_t bucket =
+        LaunchLimits::bucket_of(engine_.engine_->options()) * sizeof(protocol::Vector);
+    // Down from a bucket, how often a size can be halved while `wins` holds midway.
+    const auto halvings_while = [&](bool wins_bucket, auto wins) {
+      std::uint8_t count = wins_bucket ? 1 : 0;
+      while (count != 0 && bucket >> count >= 2 * sizes[0] && wins((bucket >> count) / 4 * 3))
+        ++count;
+      return count;
+    };
+
     // In the fixed order NCCL has the first halving, and pieces have the others.
-    const std::uint64_t bucket = engine_.limits_.bucket_vectors * sizeof(protocol::Vector);
-    std::uint8_t halvings =
-        of(Route::kernels, bucket).clearly_beats(of(Route::nccl, bucket)) ? 0 : 1;
-    while (halvings != 0 && bucket >> halvings >= 2 * sizes[0]) {
-      const std::uint64_t middle = (bucket >> halvings) / 4 * 3;
-      if (!of(Route::nccl, middle).clearly_beats(of(Route::kernels, middle))) break;
-      ++halvings;
-    }
-    engine_.limits_.nccl_halvings.at(static_cast<std::size_t>(kind)) = halvings;
+    const std::uint8_t by_nccl = halvings_while(
+        times_nccl && !of(Route::kernels, bucket).clearly_beats(of(Route::nccl, bucket)),
+        [&](std::uint64_t bytes) {
+          return of(Route::nccl, bytes).clearly_beats(of(Route::kernels, bytes));
+        });
+    const auto rival = [&](std::uint64_t bytes) {
+      return bytes > bucket >> by_nccl ? Route::nccl : Route::kernels;
+    };
+    // Copy engines win a tie with the kernels through the host, since they leave the GPU free.
+    const auto copies_win = [&](std::uint64_t bytes) {
+      const Timing copies = of(Route::staged, bytes);
+      const Timing other = of(rival(bytes), bytes);
+      return unused_ == links_ && rival(bytes) == Route::kernels ? !other.clearly_beats(copies)
+                                                                 : copies.clearly_beats(other);
+    };
+    const std::uint8_t by_copies = halvings_while(times_copies_ && copies_win(bucket), copies_win);
+    const auto index = static_cast<std::size_t>(kind);
+    limits.nccl_halvings.at(index) = by_nccl;
+    limits.copied_above.at(index) =
+        by_copies != 0 ? (bucket >> by_copies) / sizeof(protocol::Vector) : 0;
+    // Far behind in one kind of call, they will not win another.
+    times_copies_ =
+        times_copies_ && of(Route::staged, bucket).seconds < 3 * of(rival(bucket), bucket).seconds;
+
     for (const std::uint64_t bytes : sizes) {
-      stopwatch_.record(kind, bytes, {"pieces", "nccl"},
-                        {of(Route::kernels, bytes), of(Route::nccl, bytes)},
-                        bytes > bucket >> halvings ? 1 : 0);
+      const Route chosen = bytes > bucket >> by_copies ? Route::staged : rival(bytes);
+      std::vector<std::string> names;
+      std::vector<Timing> timings;
+      for (const Route route : routes) {
+        names.emplace_back(route == Route::nccl ? "nccl"
+                                                : (route == Route::staged ? "copies" : "pieces"));
+        timings.push_back(of(route, bytes));
+      }
+      stopwatch_.record(kind, bytes, names, timings,
+                        std::find(routes.begin(), routes.end(), chosen) - routes.begin());
     }
   }
 
@@ -274,6 +310,7 @@ class StreamEngine::Measurer {
   Links links_;
   Links unused_;
   bool changed_links_ = false;
+  bool times_copies_ = engine_.limits_.copy_piece != 0;
   double delay_ = 0;  // Stopwatch::busy_delay.
 };
 

@@ -39,7 +39,7 @@ class NoCudaDriver final : public Driver {
   Status release(Device, void*, Duration) noexcept override { return absent; }
   Status locate(const void*, Location&) override { return absent; }
 
-  Status create_stream(Device, Stream&) override { return absent; }
+  Status create_stream(Device, Stream&, bool) override { return absent; }
   void destroy_stream(Queue) noexcept override {}
   Status inspect_stream(Queue, bool&) override { return absent; }
   Status capture_of(Queue, std::uint64_t&) override { return absent; }

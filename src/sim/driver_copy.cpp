@@ -134,6 +134,11 @@ Status SimDriver::copy(Queue queue, Device to_device, void* to, Device from_devi
     work.hop.through_host = between_gpus;
     job->add_flow(world_.path(work.hop), bytes);
   }
+  if (to_device.is_host() && !from_device.is_host()) {
+    const auto* fault =
+        world_.faults.trigger_on_gpus(FaultKind::copy_corrupt, only(from_device), bytes);
+    if (fault != nullptr) work.corruption = fault->corruption;
+  }
   job->effect = std::move(work);
   ++world_.statistics.copies;
   world_.scheduler.push(*stream, {std::move(job), {}, only(from_device) | only(to_device)});

@@ -25,7 +25,7 @@ Status SimDriver::admit(const char* call, Queue queue, Foreign foreign, SimStrea
   return status;
 }
 
-Status SimDriver::create_stream(Device device, Stream& stream) {
+Status SimDriver::create_stream(Device device, Stream& stream, bool /*urgent*/) {
   const Lock lock(world_.mutex);
   const Status status = admit("cudaStreamCreateWithFlags", device, cuda_code::out_of_memory);
   if (!status.ok()) return status;

@@ -10,14 +10,15 @@ namespace {
 using detail::lower_case;
 using detail::trimmed;
 
-constexpr std::array<std::string_view, 30> fault_names{
+constexpr std::array<std::string_view, 31> fault_names{
     "nccl-missing",   "nccl-init",     "nccl-init-hang", "nccl-op",    "nccl-hang",
     "nccl-async",     "nccl-corrupt",  "peer-711",       "peer-205",   "peer-217",
     "peer-corrupt",   "peer-hang",     "peer-slow",      "peer-error", "slots-taken",
     "no-pinned",      "oom",           "device-lost",    "sticky",     "no-device",
     "small-shm",      "nccl-mismatch", "forked",         "power-cut",  "nccl-sticky",
-    "nccl-wrong-sum", "host-corrupt",  "nccl-network",   "host-slow",  "gpu-busy"};
-static_assert(fault_names.size() == static_cast<std::size_t>(FaultKind::gpu_busy) + 1);
+    "nccl-wrong-sum", "host-corrupt",  "nccl-network",   "host-slow",  "gpu-busy",
+    "copy-corrupt"};
+static_assert(fault_names.size() == static_cast<std::size_t>(FaultKind::copy_corrupt) + 1);
 
 constexpr std::string_view wrong_page_name = "peer-wrong-page";
 

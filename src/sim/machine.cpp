@@ -33,7 +33,7 @@ SimStream& stream_of(World& world, const char* member, Device device, Stream str
 }
 
 void check_fault(const World& world, const Fault& fault) {
-  if (fault.kind > FaultKind::gpu_busy) refuse_call("inject", "fault.kind", "is unknown");
+  if (fault.kind > FaultKind::copy_corrupt) refuse_call("inject", "fault.kind", "is unknown");
   if (fault.a) gpu_of(world, "inject", "fault.a", *fault.a);
   if (fault.b) gpu_of(world, "inject", "fault.b", *fault.b);
   if (fault.b && (!fault.a || fault.a == fault.b)) {

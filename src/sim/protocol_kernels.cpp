@@ -16,7 +16,7 @@ void run_protocol(ThreadBlock& block, protocol::Shared& shared, const protocol::
       run_kernel<Kernel::packets, ThreadBlock>,  run_kernel<Kernel::pieces, ThreadBlock>,
       run_kernel<Kernel::pack, ThreadBlock>,     run_kernel<Kernel::guard, ThreadBlock>,
       run_kernel<Kernel::exchange, ThreadBlock>, run_kernel<Kernel::network, ThreadBlock>,
-      run_kernel<Kernel::local, ThreadBlock>};
+      run_kernel<Kernel::copies, ThreadBlock>,   run_kernel<Kernel::local, ThreadBlock>};
   kernels.at(static_cast<std::size_t>(launch.arguments.kernel))(block, shared, launch.arguments,
                                                                 launch.segments.data());
 }

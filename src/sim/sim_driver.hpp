@@ -28,7 +28,7 @@ class SimDriver final : public Driver, public Inspector, public Sharing {
   int numa_node(Device gpu) override;
   void on_numa_node(int node, const std::function<void()>& job) override;
 
-  Status create_stream(Device device, Stream& stream) override;
+  Status create_stream(Device device, Stream& stream, bool urgent) override;
   void destroy_stream(Queue queue) noexcept override;
   Status inspect_stream(Queue queue, bool& capturing) override;
   Status capture_of(Queue queue, std::uint64_t& capture) override;

@@ -232,7 +232,16 @@ TEST_CASE("a Communicator takes NCCL only where it is faster", "[measurement]") 
   fixture.options.bucket_bytes = 1 << 20;
   fixture.options.repeatable = !mesh && GENERATE(false, true);
   CHECK(fixture.sum_on_streams().last_route ==
-        (mesh || fixture.options.repeatable ? "pieces" : "nccl"));
+        (mesh ? "pieces" : (fixture.options.repeatable ? "copies" : "nccl")));
+}
+
+TEST_CASE("a Communicator takes copy engines where kernels reach the host slowly",
+          "[measurement]") {
+  TimedFixture fixture(sim::uniform(2, {LinkKind::phb, 0, false}), "host-slow");
+  const Report report = fixture.sum_on_streams();
+  CHECK(report.last_route == "copies");
+  CHECK(report[Transport::staged].bytes == 2 << 20);
+  CHECK(report.measurements.back().chosen == "copies");
 }
 
 }  // namespace dp::test

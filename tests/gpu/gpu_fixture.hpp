@@ -65,7 +65,7 @@ class GpuFixture {
  public:
   explicit GpuFixture(Device gpu = gpu_count() - 1) : device(gpu), queue{gpu, nullptr} {
     must(driver.open(device));
-    must(driver.create_stream(device, queue.stream));
+    must(driver.create_stream(device, queue.stream, false));
   }
   GpuFixture(const GpuFixture&) = delete;
   GpuFixture& operator=(const GpuFixture&) = delete;

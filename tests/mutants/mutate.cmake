@@ -34,6 +34,9 @@ mutate(nccl_end_vote nccl_guard.hpp "if (" "!vote(!nccl_has_failed(), shared.sta
   "(std::exchange(passed, !nccl_has_failed()), false)")
 mutate(nccl_check_vote nccl_guard.hpp "if (" "!vote(intact, sum, passed)" ")"
   "(std::exchange(passed, intact), false)")
+mutate(copy_barrier copy_route.hpp "if (" "channel_.number() != 0" ") return true;"
+  "channel_.number() != 0 || step != 0")
+mutate(stale_copies copy_route.hpp " + " "hash64(channel_.steps(), place)" ";" "0 * place")
 
 foreach(header IN LISTS headers)
   file(WRITE "${TO}/${header}" "#include <utility>\n#include \"mutants/chosen.hpp\"\n${text_of_${header}}")

@@ -38,14 +38,16 @@ def free_port():
 
 def command():
     pytorch = HERE / "../emulator/tools/run_pytorch.py"
-    mpirun = ["mpirun", "-n", RANKS]
+    # A process with one rank needs only CUDA's usual hardware queues, of which a GPU has few.
+    plain = ["env", "-u", "CUDA_DEVICE_MAX_CONNECTIONS"]
+    mpirun = [*plain, "mpirun", "-n", RANKS]
     if CLIENT == "data_parallel":
         return [sys.executable, pytorch, HERE / "clients/data_parallel.py"]
     if CLIENT == "jax":
         return [*mpirun, sys.executable, HERE / "clients/jax_steps.py", free_port()]
     if CLIENT == "mpi":
         return [*mpirun, BIN / "dp_mpi_steps"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", RANKS]
+    torchrun = [*plain, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", RANKS]
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     return [*torchrun, *meeting, pytorch, HERE / "clients/distributed.py", CLIENT]
 

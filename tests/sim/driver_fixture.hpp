@@ -52,7 +52,7 @@ struct DriverFixture {
 
   Queue new_queue(Device gpu) {
     Queue queue{gpu};
-    REQUIRE(driver.create_stream(gpu, queue.stream).ok());
+    REQUIRE(driver.create_stream(gpu, queue.stream, false).ok());
     return queue;
   }
 

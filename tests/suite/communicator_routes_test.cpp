@@ -44,8 +44,11 @@ TEST_CASE("a Communicator chooses the route by size", "[suite][communicator]") {
         CHECK(route_for(ranks, 0) == "packets");
         CHECK(route_for(ranks, bucket / 8) == "packets");
         CHECK(route_for(ranks, bucket / 8 + 4) == "pieces");
-        CHECK(route_for(ranks, bucket / 2) == "pieces");
-        CHECK(route_for(ranks, bucket / 2 + 4) == (ranks.routes().nccl ? "nccl" : "pieces"));
+        CHECK(route_for(ranks, bucket / 4) == "pieces");
+        const std::string own = ranks.uses_copies() ? "copies" : "pieces";
+        CHECK(route_for(ranks, bucket / 4 + 4) == own);
+        CHECK(route_for(ranks, bucket / 2) == own);
+        CHECK(route_for(ranks, bucket / 2 + 4) == (ranks.routes().nccl ? "nccl" : own));
         CHECK(route_for(ranks, bucket / 2 + 4, Form::graph) == "pieces");
         CHECK((check_links(ranks) > 0) == ranks.routes().p2p);
 

@@ -151,6 +151,15 @@ bool CommunicatorRig::suits_nccl(const Spec& spec, DType dtype) const {
           (spec.reduction == Reduction::sum || spec.reduction == Reduction::mean));
 }
 
+bool CommunicatorRig::uses_copies() const {
+  // More ranks leave the rig's small bucket no room for their pieces.
+  bool alone = !routes_.nccl && size() > 1 && size() <= 10;
+  for (int a = 0; a < size(); ++a) {
+    for (int b = 0; b < a; ++b) alone = alone && !are_linked(before_[0], options_, a, b);
+  }
+  return alone;
+}
+
 std::string CommunicatorRig::route_of(const Spec& spec, Form form) const {
   const auto& [dtype, shape] = spec.tensors.at(0);
   const bool splits = spec.op == Op::scatter || spec.op == Op::reduce_scatter;
@@ -164,6 +173,8 @@ std::string CommunicatorRig::route_of(const Spec& spec, Form form) const {
   if (suits) share = std::min(share, options_.bucket_bytes / shares / 16 * 16);
   const std::uint64_t most_packets = std::min<std::uint64_t>(16 << 10, options_.bucket_bytes / 8);
   if (share * (splits ? shares : 1) <= most_packets) return "packets";
+  if (uses_copies() && 4 * share * shares > options_.bucket_bytes && form != Form::graph)
+    return "copies";
   const bool large = 2 * share * shares > options_.bucket_bytes;
   return suits && large && form != Form::graph ? "nccl" : "pieces";
 }

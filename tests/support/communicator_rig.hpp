@@ -59,6 +59,9 @@ class CommunicatorRig {
   /// What should carry bytes, worked out without asking dp. `nccl` is whether it is there to use.
   const Routes& routes() const { return routes_; }
 
+  /// Whether copy engines should carry large calls, since only the host joins the ranks.
+  bool uses_copies() const;
+
   // If one of these four throws, it first aborts every rank, so that no stream stays held.
 
   /// Makes each rank's calls in turn.

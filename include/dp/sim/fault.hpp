@@ -52,6 +52,7 @@ enum class FaultKind : std::uint8_t {
   /// In the timed schedule, another program keeps the GPU busy. dp's work there starts only in time
   /// slices of 2 ms, and waits up to as long for each. A slice ends when dp has no work left.
   gpu_busy,
+  copy_corrupt,  ///< A copy from a GPU to the host succeeds and delivers wrong bytes.
 };
 
 enum class Corruption : std::uint8_t {

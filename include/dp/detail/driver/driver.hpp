@@ -143,8 +143,9 @@ class Driver {
   /// node, unless the node is -1 or full, or the program has a policy of its own.
   virtual void on_numa_node(int /*node*/, const std::function<void()>& job) { job(); }
 
-  // Streams and events. dp's streams do not synchronise with the default stream.
-  virtual Status create_stream(Device device, Stream& stream) = 0;
+  // Streams and events. dp's streams do not synchronise with the default stream. The kernels of an
+  // urgent one start ahead of others that are waiting for room.
+  virtual Status create_stream(Device device, Stream& stream, bool urgent) = 0;
   virtual void destroy_stream(Queue queue) noexcept = 0;
   /// Invalid-handle if the stream is known to be another device's.
   virtual Status inspect_stream(Queue queue, bool& capturing) = 0;

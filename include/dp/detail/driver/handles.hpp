@@ -28,9 +28,10 @@ struct HandleDeleter {
 using OwnedEvent = std::unique_ptr<std::remove_pointer_t<Event>, HandleDeleter>;
 using OwnedStream = std::unique_ptr<std::remove_pointer_t<Stream>, HandleDeleter>;
 
-inline OwnedStream make_stream(Driver& driver, Device device, std::string_view call) {
+inline OwnedStream make_stream(Driver& driver, Device device, std::string_view call,
+                               bool urgent = false) {
   Stream stream = nullptr;
-  check(driver, driver.create_stream(device, stream), call, device);
+  check(driver, driver.create_stream(device, stream, urgent), call, device);
   return {stream, {&driver, device}};
 }
 

@@ -42,7 +42,7 @@ class ProtocolMemory {
   /// For when some may. It is never freed, and stays reachable so that leak checkers pass it.
   static void abandon(std::unique_ptr<ProtocolMemory> memory) noexcept;
 
-  /// Gives each of its ranks a bucket for NCCL, or none if one has no room.
+  /// Gives each of its ranks a bucket for NCCL and copy engines, or none if one has no room.
   bool add_buckets(std::uint64_t vectors);
   /// Gives its one rank the memory that `layout` points to, and queues the copy that fills it.
   /// Throws OutOfMemory.
@@ -67,6 +67,7 @@ class ProtocolMemory {
   Status forget_nccl_failure(int rank, Stream stream) const;
 
   int ranks() const { return static_cast<int>(boxes_.size()); }
+  protocol::Vector* outbox(int rank) const { return boxes_[rank].outbox; }
   /// This process's, which follow each other.
   const std::vector<int>& own_ranks() const { return own_ranks_; }
 

@@ -76,6 +76,7 @@ class StreamEngine {
     OwnedEvent captured;  ///< For a call in the same capture as the one before, on another stream.
     std::uint64_t capture = 0;
     Stream capture_stream = nullptr;
+    const WorkStream* to_host = nullptr;  ///< For copy engines, beside the caller's stream.
     std::atomic<CollectiveKind> kind{CollectiveKind::barrier};
     std::atomic<const char*> route{nullptr};
   };
@@ -102,6 +103,11 @@ class StreamEngine {
   void retry_nccl();
   bool halt_processes();
 
+  // stream_copies.cpp
+  /// Readies copy engines, if they are the fixed order's route or are to be timed.
+  void start_copies();
+  void launch_copies(int rank, protocol::Launch launch, Queue queue, const char* call);
+
   // stream_measurement.cpp
   class Measurer;
   void measure();
@@ -110,8 +116,8 @@ class StreamEngine {
 
   using Bytes = ProtocolMemory::Bytes;
   void follow_earlier_calls(int rank, Queue queue, bool capturing, const char* call);
-  /// Returns the route, as the report names it.
-  const char* launch_parts(int rank, const LaunchPlan& plan, Queue queue, bool with_nccl,
+  /// Returns the route, as the report names it. With `kernels_only` it uses no NCCL and no copies.
+  const char* launch_parts(int rank, const LaunchPlan& plan, Queue queue, bool kernels_only,
                            const char* call);
   void launched(Status status, Queue queue, const char* call) const;
   Status query(int rank, std::optional<Stream> stream);

@@ -23,7 +23,7 @@ class ReplicaStream {
       : communicator_(std::move(communicator)),
         backend_(engine().engine().options().backend),
         device_(communicator_.device()),
-        stream_(make_stream(driver(), device_, call)),
+        stream_(make_stream(driver(), device_, call, /*urgent=*/true)),
         event_(make_event(driver(), device_, call)) {}
 
   const Communicator& communicator() const { return communicator_; }

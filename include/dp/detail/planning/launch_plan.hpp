@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "dp/detail/protocol/launch.hpp"
+#include "dp/detail/protocol/copy_steps.hpp"
 #include "dp/detail/protocol/packet_route.hpp"
 #include "dp/detail/values/geometry.hpp"
 #include "dp/detail/values/nccl_call.hpp"
@@ -32,9 +32,17 @@ struct LaunchLimits {
   /// Unless a measurement shows otherwise, two more kernels and a vote cost more than NCCL can gain
   /// on half a bucket.
   std::array<std::uint8_t, 7> nccl_halvings{1, 0, 0, 1, 1, 1, 1};
+  unsigned copy_piece = 0;  ///< The longest piece that copy engines move; 0 without them.
+  /// By kind of call. Copy engines carry a launch of more vectors than this, unless it is 0.
+  std::array<std::uint64_t, 7> copied_above{};
+  std::uint64_t most_copy_steps = UINT64_MAX;  ///< In one call.
 
   /// What the ranks on one GPU take of it together, at most.
   static constexpr unsigned most_blocks = 64;
+
+  static std::uint64_t bucket_of(const Options& options) {
+    return std::max<std::uint64_t>(options.bucket_bytes, 4096) / sizeof(protocol::Vector);
+  }
 
   /// The ranks on one GPU run at once, and so must share its `blocks`.
   static LaunchLimits of(const Options& options, const DeviceList& devices,
@@ -61,8 +69,7 @@ struct LaunchLimits {
       layout.message_channels = std::max(layout.message_channels / 2, 1U);
     }
     layout.piece = static_cast<std::uint32_t>(std::min<std::uint64_t>(room() / 16 * 16, 16384));
-    const std::uint64_t bucket =
-        std::max<std::uint64_t>(options.bucket_bytes, 4096) / sizeof(protocol::Vector);
+    const std::uint64_t bucket = bucket_of(options);
     return {layout, std::min<std::uint64_t>(bucket / 8, 1024), bucket, !options.repeatable,
             options.verify_every != 0};
   }
@@ -187,7 +194,23 @@ class CollectivePlanner {
     }
   }
 
-  void choose_route(LaunchPlan::Part& part) const {
+  /// Gives the launch to copy engines, if it is theirs.
+  bool choose_copies(protocol::Arguments& call) {
+    const auto kind = static_cast<std::size_t>(plan_.kind);
+    const std::uint64_t above = kind < limits_.copied_above.size() ? limits_.copied_above[kind] : 0;
+    const std::uint64_t vectors = call.vectors * shares();
+    if (above == 0 || vectors <= above) return false;
+    // With fewer than four chunks, the two directions would mostly take turns.
+    const std::uint64_t ranks = limits_.layout.ranks;
+    const std::uint64_t chunks =
+        std::max<std::uint64_t>(divide_up(vectors, ranks * limits_.copy_piece), 4);
+    call.copy_piece = static_cast<std::uint32_t>(round_up(divide_up(vectors, ranks * chunks), 8));
+    copy_steps_ += protocol::CopySteps(limits_.layout, call).count();
+    if (copy_steps_ > limits_.most_copy_steps) call.copy_piece = 0;
+    return call.copy_piece != 0;
+  }
+
+  void choose_route(LaunchPlan::Part& part) {
     protocol::Arguments& call = part.launch.arguments;
     const protocol::Layout& layout = limits_.layout;
     const unsigned input_shares = protocol::has_input_shares(plan_.kind) ? layout.ranks : 1;
@@ -198,7 +221,7 @@ class CollectivePlanner {
       call.kernel = protocol::Kernel::pieces;
       call.per_channel = protocol::per_channel(call.vectors, layout.channels, layout);
     }
-    if (call.kernel == protocol::Kernel::pieces && suits_nccl(call.dtype) &&
+    if (call.kernel == protocol::Kernel::pieces && !choose_copies(call) && suits_nccl(call.dtype) &&
         call.vectors * shares() > limits_.bucket_vectors >> nccl_halvings()) {
       call.per_channel = round_up(call.per_channel, protocol::projected_run);
       part.nccl = {plan_.kind, call.root,
@@ -213,6 +236,7 @@ class CollectivePlanner {
   std::uint16_t root_;
   LaunchPlan plan_;
   protocol::Arguments common_{};
+  std::uint64_t copy_steps_ = 0;
 };
 
 inline protocol::Segment segment_of_message(const Row& message, std::uint32_t position) {

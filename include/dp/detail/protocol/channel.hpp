@@ -68,6 +68,7 @@ class Channel {
   DP_DETAIL_HOST_DEVICE ChannelStatus& status() const { return context_.statuses[index_]; }
   DP_DETAIL_HOST_DEVICE const Control& control() const { return context_.controls[index_]; }
   DP_DETAIL_HOST_DEVICE std::uint64_t headers() const { return headers_; }
+  DP_DETAIL_HOST_DEVICE std::uint64_t steps() const { return steps_; }
   DP_DETAIL_HOST_DEVICE std::uint64_t next_step() { return ++steps_; }
 
   DP_DETAIL_HOST_DEVICE Wait arrival() const {
@@ -76,7 +77,7 @@ class Channel {
   DP_DETAIL_HOST_DEVICE Wait transfer() const {
     return {context_.deadlines.transfer, Cause::silent, false};
   }
-  DP_DETAIL_HOST_DEVICE Wait after_nccl() const {
+  DP_DETAIL_HOST_DEVICE Wait between_kernels() const {
     return {context_.deadlines.nccl, Cause::silent, true};
   }
 
@@ -291,7 +292,7 @@ class Channel {
   }
 
   /// Waits until every member has made the same call. `launched` says whether this one has an NCCL
-  /// call queued, and `launchers` becomes those that have.
+  /// call or copies queued, and `launchers` becomes those that have.
   template <class Meanwhile>
   DP_DETAIL_HOST_DEVICE bool meet(std::uint64_t hash, bool launched, Wait wait, RankSet& launchers,
                                   Meanwhile meanwhile) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "dp/detail/protocol/copy_route.hpp"
 #include "dp/detail/protocol/local_steps.hpp"
 #include "dp/detail/protocol/nccl_guard.hpp"
 #include "dp/detail/protocol/network_steps.hpp"
@@ -53,12 +54,11 @@ DP_DETAIL_HOST_DEVICE void count_block(Block& block, const Shared& shared, const
   if (counts) block.store(&call.context.status->collectives, now / one_call + 1);
 }
 
-/// Meets the others, who may be in a pack kernel. Those meet again in their guard.
+/// Meets the others, who may have NCCL or copies queued. Those meet again behind them.
 template <class Block>
-DP_DETAIL_HOST_DEVICE bool meet_without_nccl(Channel<Block>& channel, std::uint64_t hash,
-                                             Wait wait) {
+DP_DETAIL_HOST_DEVICE bool meet_for_pieces(Channel<Block>& channel, std::uint64_t hash, Wait wait) {
   DP_DETAIL_ROLLED
-  for (RankSet launchers = 1; launchers != 0; wait = channel.after_nccl()) {
+  for (RankSet launchers = 1; launchers != 0; wait = channel.between_kernels()) {
     if (!channel.meet(hash, false, wait, launchers, [] {})) return false;
   }
   return true;
@@ -76,8 +76,12 @@ DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void run_collective(Block& block, Shared
     PacketRoute<Block> route(channel, task);
     fine = channel.open(call.call, call.fresh_links != 0) && route.run(call.hash);
   } else if constexpr (Which == Kernel::pieces) {
-    fine = fine && meet_without_nccl(channel, call.hash, channel.arrival()) &&
-           PieceRoute<Block>(channel, task).run();
+    if (fine && !CopyRoute<Block>::carries(block, call)) {
+      fine = meet_for_pieces(channel, call.hash, channel.arrival()) &&
+             PieceRoute<Block>(channel, task).run();
+    }
+  } else if constexpr (Which == Kernel::copies) {
+    fine = fine && CopyRoute<Block>(channel, task, call).run();
   } else if constexpr (Which == Kernel::network) {
     fine = NetworkSteps<Block>(channel, call, segments).run(fine);
   } else if constexpr (Which == Kernel::pack) {
@@ -87,7 +91,7 @@ DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void run_collective(Block& block, Shared
     bool committed = false;
     fine = fine && guard.guard(committed);
     if (fine && !committed) {
-      fine = meet_without_nccl(channel, call.hash, channel.after_nccl()) &&
+      fine = meet_for_pieces(channel, call.hash, channel.between_kernels()) &&
              PieceRoute<Block>(channel, task).run();
       if (fine) guard.judge();
     }
@@ -115,20 +119,18 @@ DP_DETAIL_HOST_DEVICE void run_exchange(Block& block, Shared& shared, const Argu
     }
     const unsigned from = message.sending != 0 ? me : message.peer;
     const unsigned to = message.sending != 0 ? message.peer : me;
-    const Task<Block> task{{block, &message, 1},
+    const Task<Block> task{{0, only(from), only(to)},
+                           {block, &message, 1},
                            CollectiveKind::send,
                            call.dtype,
                            call.reduction,
-                           0,
-                           only(from),
-                           only(to),
                            part * length,
                            std::min((part + 1) * length, vectors)};
     Channel<Block> channel(block, shared, call.context,
                            layout.first_message_channel(from, to) + part, only(from) | only(to),
                            message.peer);
     const bool fine = channel.open(message.stride_or_call, true) &&
-                      meet_without_nccl(channel, 0, channel.arrival()) &&
+                      meet_for_pieces(channel, 0, channel.arrival()) &&
                       PieceRoute<Block>(channel, task).run();
     if (i == 0 && part == 0 && channel.leads()) ++shared.state.totals.exchanges;
     channel.close(fine);

@@ -51,6 +51,34 @@ DP_DETAIL_HOST_DEVICE constexpr bool has_shares(CollectiveKind kind) {
   return has_input_shares(kind) || has_output_shares(kind);
 }
 
+/// Every kind of call is at most two moves: *contributors* give each *owner* its part, which the
+/// owner reduces, and owners give what they have to the *receivers*.
+///
+/// | Kind           | Contributors | Owners     | Receivers    |
+/// |----------------|--------------|------------|--------------|
+/// | all_reduce     | all          | all        | all          |
+/// | reduce         | all          | all        | the root     |
+/// | broadcast      | the root     | all        | all          |
+/// | reduce_scatter | all          | all        |              |
+/// | scatter        | the root     | all        |              |
+/// | all_gather     |              | all        | all          |
+/// | gather         |              | all        | the root     |
+/// | send           |              | the sender | the receiver |
+struct Roles {
+  RankSet contributors;
+  RankSet owners;
+  RankSet receivers;
+
+  /// Of a collective.
+  DP_DETAIL_HOST_DEVICE static Roles of(CollectiveKind kind, unsigned root, unsigned ranks) {
+    const RankSet all = first_ranks(ranks);
+    const bool from_root = kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
+    const bool to_root = kind == CollectiveKind::reduce || kind == CollectiveKind::gather;
+    return {has_output_shares(kind) ? 0 : (from_root ? only(root) : all), all,
+            has_input_shares(kind) ? 0 : (to_root ? only(root) : all)};
+  }
+};
+
 /// Contiguous bytes of an input, and the bytes of an output that stand for them. A collective lays
 /// its segments end to end, each from the start of a vector.
 struct Segment {
@@ -74,6 +102,7 @@ enum class Kernel : std::uint8_t {
   guard,     ///< Runs behind it.
   exchange,  ///< Sends and receives.
   network,   ///< A NetworkStep.
+  copies,    ///< One of the CopySteps.
   local,     ///< A LocalStep.
 };
 
@@ -122,6 +151,8 @@ struct Arguments {
   std::uint64_t per_channel;  ///< Channel k takes this many, from k times as many.
   std::uint32_t blocks;
   std::uint32_t segment_count;
+  std::uint32_t copy_piece;  ///< The vectors of a piece that copy engines move, or 0 without them.
+  std::uint32_t copy_step;
   Kernel kernel;
   CollectiveKind kind;
   DType dtype;

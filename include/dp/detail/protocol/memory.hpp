@@ -121,7 +121,7 @@ struct ChannelState {
   RankSet links;      ///< Control::links as last read, without those that failed here.
   RankSet bad_links;  ///< Those that failed here.
   std::uint32_t failed;
-  std::uint32_t all_launched;  ///< Every rank has NCCL queued behind its pack kernel.
+  std::uint32_t all_launched;  ///< Every rank has NCCL or copies queued behind this kernel.
 };
 
 /// Why a channel gave up. All of these are final, so a timeout cannot send ranks different ways.
@@ -225,8 +225,8 @@ struct Deadlines {
   std::uint64_t link;      ///< For a packet's copy in the inbox, once the outbox has it.
   std::uint64_t transfer;  ///< For a rank that has arrived.
   std::uint64_t caller;    ///< For a rank to arrive.
-  std::uint64_t nccl;      ///< For a rank to come out of NCCL, which the host may have to stop.
-  std::uint64_t grace;     ///< For the program to notice a failure.
+  std::uint64_t nccl;   ///< For a rank's next kernel, behind an NCCL that may have to be stopped.
+  std::uint64_t grace;  ///< For the program to notice a failure.
 
   /// The grace of a kernel that lets its stream go on after a failure.
   static constexpr std::uint64_t no_hold = UINT64_MAX;
@@ -249,7 +249,7 @@ struct Context {
   std::uint32_t* busy;            ///< A lock for each state.
   std::uint64_t* progress;        ///< See count_block().
   Vector* results;                ///< A piece for each channel, where a result waits for its check.
-  Vector* bucket;                 ///< The only memory that NCCL reads or writes in a collective.
+  Vector* bucket;                 ///< The only memory on the GPU that NCCL or copy engines touch.
   std::uint64_t* nccl_unmatched;  ///< As in RankStatus, for the kernels.
   const Control* controls;        ///< One for each state.
   RankStatus* status;

@@ -113,7 +113,7 @@ class NcclGuard {
 
   /// Sets `passed` if every rank is `in_favour`, and leaves their sums in Shared::received.
   DP_DETAIL_HOST_DEVICE bool vote(bool in_favour, std::uint64_t sum, bool& passed) {
-    if (!channel_.swap_headers({in_favour ? 1U : 0U, sum}, channel_.after_nccl(), [] {})) {
+    if (!channel_.swap_headers({in_favour ? 1U : 0U, sum}, channel_.between_kernels(), [] {})) {
       return false;
     }
     passed = true;

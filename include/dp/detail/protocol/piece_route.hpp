@@ -266,25 +266,10 @@ class PieceRoute {
   DP_DETAIL_HOST_DEVICE std::uint64_t reduce(const Step& step, bool resent) const {
     const std::uint64_t first = first_of(step, me_);
     std::uint64_t sum = 0;
-    task_.visit_reducer([&](auto empty) {
-      constexpr unsigned size = decltype(empty)::batch;
-      in_batches<size>(block_.thread(), length_of(step, me_), block_.threads(), [&](auto& batch) {
-        std::array<decltype(empty), size> reducers;
-        for (auto& reducer : reducers) reducer = empty;
-        DP_DETAIL_ROLLED
-        for (RankSet rest = task_.contributors; rest != 0; rest &= rest - 1) {
-          const unsigned from = block_.lowest(rest);
-          if (from == me_) {
-            task_.tensors.read(batch, first, task_.input_share(me_));
-          } else {
-            batch.load(block_, piece_from(step, from, resent));
-            sum += checksum(batch, from);
-          }
-          batch.each([&](unsigned k) { reducers[k].add(batch.vectors[k]); });
-        }
-        batch.each([&](unsigned k) { batch.vectors[k] = reducers[k].result(); });
-        batch.write(block_, result());
-      });
+    task_.reduce(block_, 0, length_of(step, me_), result(), [&](auto& batch, unsigned from) {
+      if (from == me_) return task_.tensors.read(batch, first, task_.input_share(me_));
+      batch.load(block_, piece_from(step, from, resent));
+      sum += checksum(batch, from);
     });
     return sum;
   }

@@ -8,28 +8,13 @@
 
 namespace dp::detail::protocol {
 
-/// One channel's part of a call. Every kind of call is at most two moves: *contributors* give each
-/// *owner* its part, which the owner reduces, and owners give what they have to the *receivers*.
-///
-/// | Kind           | Contributors | Owners     | Receivers    |
-/// |----------------|--------------|------------|--------------|
-/// | all_reduce     | all          | all        | all          |
-/// | reduce         | all          | all        | the root     |
-/// | broadcast      | the root     | all        | all          |
-/// | reduce_scatter | all          | all        |              |
-/// | scatter        | the root     | all        |              |
-/// | all_gather     |              | all        | all          |
-/// | gather         |              | all        | the root     |
-/// | send           |              | the sender | the receiver |
+/// One channel's part of a call.
 template <class Block>
-struct Task {
+struct Task : Roles {
   Tensors<Block> tensors;
   CollectiveKind kind;
   DType dtype;
   Reduction reduction;
-  RankSet contributors;
-  RankSet owners;
-  RankSet receivers;
   // The vectors that fall to this channel.
   std::uint64_t begin;
   std::uint64_t end;
@@ -38,19 +23,12 @@ struct Task {
 
   DP_DETAIL_HOST_DEVICE static Task of(Block& block, const Arguments& call,
                                        const Segment* segments) {
-    const RankSet all = first_ranks(call.context.layout.ranks);
-    const RankSet root = only(call.root);
-    const CollectiveKind kind = call.kind;
-    const bool from_root = kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
-    const bool to_root = kind == CollectiveKind::reduce || kind == CollectiveKind::gather;
     const std::uint64_t begin = block.index() * call.per_channel;
-    return {{block, segments, call.segment_count},
-            kind,
+    return {Roles::of(call.kind, call.root, call.context.layout.ranks),
+            {block, segments, call.segment_count},
+            call.kind,
             call.dtype,
             call.reduction,
-            has_output_shares(kind) ? 0 : (from_root ? root : all),
-            all,
-            has_input_shares(kind) ? 0 : (to_root ? root : all),
             begin,
             std::min(begin + call.per_channel, call.vectors),
             call.divisor,
@@ -83,6 +61,27 @@ struct Task {
     if (sums && dtype == DType::float16)
       return visit(VectorReduction<Float16>(dtype, reduction, divisor));
     visit(VectorReduction<>(dtype, reduction, divisor));
+  }
+
+  /// Reduces the vectors from `first` up to `last` into `result`, in rank order. `fill(batch,
+  /// rank)` fetches a contributor's.
+  template <class Fill>
+  DP_DETAIL_HOST_DEVICE DP_DETAIL_INLINED void reduce(Block& block, unsigned first, unsigned last,
+                                                      Vector* result, Fill fill) const {
+    visit_reducer([&](auto empty) {
+      constexpr unsigned size = decltype(empty)::batch;
+      in_batches<size>(first + block.thread(), last, block.threads(), [&](auto& batch) {
+        std::array<decltype(empty), size> reducers;
+        for (auto& reducer : reducers) reducer = empty;
+        DP_DETAIL_ROLLED
+        for (RankSet rest = contributors; rest != 0; rest &= rest - 1) {
+          fill(batch, block.lowest(rest));
+          batch.each([&](unsigned k) { reducers[k].add(batch.vectors[k]); });
+        }
+        batch.each([&](unsigned k) { batch.vectors[k] = reducers[k].result(); });
+        batch.write(block, result);
+      });
+    });
   }
 
   /// Copies the input to the output on this rank.
