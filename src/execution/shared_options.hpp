@@ -54,6 +54,7 @@ inline void require_same_options(ProcessGroup& processes, const Options& options
                        Setting("DP_PROVE=" + on_or_off(options.prove)),
                        verify_setting(options),
                        Setting("DP_REPEATABLE=" + on_or_off(options.repeatable)),
+                       Setting("DP_COPY_ENGINES=" + on_or_off(options.copy_engines)),
                        Setting("DP_MAX_BUSY_GPUS=" + std::to_string(options.max_busy_gpus)),
                        bucket_setting(options),
                        Setting("DP_STAGING_BYTES=" + std::to_string(options.staging_bytes))};

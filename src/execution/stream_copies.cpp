@@ -31,7 +31,7 @@ void StreamEngine::start_copies() {
   // CUDA queues about 1,000 copies on a stream, and a thread that waits for room there cannot make
   // the other ranks' calls.
   if (ranks.size() > 1) limits_.most_copy_steps = 400 / (layout.ranks - 1);
-  if (only_host) limits_.copied_above.fill(bucket / 4);
+  if (only_host) limits_.overlapped_copied_above = bucket / 4;
 }
 
 void StreamEngine::launch_copies(int rank, protocol::Launch launch, Queue queue, const char* call) {

@@ -138,6 +138,7 @@ void StreamEngine::set_up() {
     measure();
     await_frees(driver(), engine_->ranks(), options.caller_timeout, communicator_call);
   }
+  if (options.copy_engines) limits_ = limits_.for_overlap();
   if (!processes_ && !measures_) return;
 
   // Between these barriers no rank has a kernel running.
@@ -220,7 +221,6 @@ void StreamEngine::probe(bool with_nccl) {
   limits.packet_vectors = 0;
   limits.bucket_vectors = std::min(limits_.bucket_vectors, probe_vectors);
   limits.checks_nccl = true;
-  limits.copied_above = {};
   std::vector<std::uint64_t> words(2 * (limits.bucket_vectors / devices_.size()));
   for (std::size_t i = 0; i < words.size(); ++i)
     words[i] = hash64(i, 2 * local(0) + (with_nccl ? 1 : 0));
@@ -262,7 +262,9 @@ void StreamEngine::connect(const AllRanks& all, Machines machines) {
     executor.monitor().update(
         [this](Report& report) { report.scratch_bytes = memory_->device_bytes(); });
   });
-  limits_.copied_above = {};  // The bucket now holds the messages between machines.
+  // The bucket now holds the messages between machines.
+  limits_.copied_above = {};
+  limits_.overlapped_copied_above = 0;
   devices_ = std::vector<Device>(all.size(), device(0));
 }
 

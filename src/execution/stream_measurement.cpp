@@ -270,21 +270,19 @@ class StreamEngine::Measurer {
     const auto rival = [&](std::uint64_t bytes) {
       return bytes > bucket >> by_nccl ? Route::nccl : Route::kernels;
     };
-    // Copy engines win a tie with the kernels through the host, since they leave the GPU free.
     const auto copies_win = [&](std::uint64_t bytes) {
-      const Timing copies = of(Route::staged, bytes);
-      const Timing other = of(rival(bytes), bytes);
-      return unused_ == links_ && rival(bytes) == Route::kernels ? !other.clearly_beats(copies)
-                                                                 : copies.clearly_beats(other);
+      return of(Route::staged, bytes).clearly_beats(of(rival(bytes), bytes));
     };
     const std::uint8_t by_copies = halvings_while(times_copies_ && copies_win(bucket), copies_win);
     const auto index = static_cast<std::size_t>(kind);
     limits.nccl_halvings.at(index) = by_nccl;
     limits.copied_above.at(index) =
         by_copies != 0 ? (bucket >> by_copies) / sizeof(protocol::Vector) : 0;
-    // Far behind in one kind of call, they will not win another.
-    times_copies_ =
-        times_copies_ && of(Route::staged, bucket).seconds < 3 * of(rival(bucket), bucket).seconds;
+    if (times_copies_ && kind == timed_kinds[0]) {
+      // Twice as slow, they would neither win another kind of call nor hide behind other work.
+      times_copies_ = of(Route::staged, bucket).seconds < 2 * of(rival(bucket), bucket).seconds;
+      limits.overlapped_copied_above = times_copies_ ? bucket / 4 / sizeof(protocol::Vector) : 0;
+    }
 
     for (const std::uint64_t bytes : sizes) {
       const Route chosen = bytes > bucket >> by_copies ? Route::staged : rival(bytes);

@@ -113,6 +113,7 @@ Options::Options() : log(log_to_stderr) {
     }
   }
   if (const Setting setting{"DP_PROVE", "on or off"}) prove = setting.flag();
+  if (const Setting setting{"DP_COPY_ENGINES", "on or off"}) copy_engines = setting.flag();
   if (const Setting setting{"DP_REPEATABLE", "on or off"}) repeatable = setting.flag();
   if (const Setting setting{"DP_CHILD_PROVER", "auto, on, off, or the path of the dp command"}) {
     if (setting.is_off()) {

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::array known_variables{
     "DP_AVOID_LINKS",      "DP_BUCKET_BYTES", "DP_CALLER_TIMEOUT", "DP_ERROR_GRACE",
-    "DP_REPEATABLE",       "DP_CHILD_PROVER", "DP_JOURNAL",        "DP_LOG",
+    "DP_REPEATABLE", "DP_COPY_ENGINES",       "DP_CHILD_PROVER", "DP_JOURNAL",        "DP_LOG",
     "DP_MAX_BUSY_GPUS",    "DP_NCCL_LOCAL",   "DP_NCCL_MODE",      "DP_NCCL_PATH",
     "DP_NCCL_TIMEOUT",     "DP_PEER_CAP",     "DP_PROVE",          "DP_STAGING_BYTES",
     "DP_TRANSFER_TIMEOUT", "DP_TRANSPORTS",   "DP_VERIFY",         "DP_MEASURE"};

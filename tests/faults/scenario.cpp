@@ -227,8 +227,8 @@ Scenario draw_communicator_scenario(Random& rng, std::uint64_t seed) {
   scenario.options.bucket_bytes = large ? 80 << 10 : rng.pick({4096, 4096, 4096, 5000, 8192});
   scenario.options.staging_bytes =
       rng.pick({64 << 10, 64 << 10, 100000, large ? 4 << 20 : 256 << 10});
-  // Copy engines then carry the large calls.
   if (rng.percent(10)) scenario.options.transports = {Transport::staged};
+  scenario.options.copy_engines = rng.percent(70);
   const int ranks = static_cast<int>(scenario.ranks.size());
   scenario.operations = large || ranks > 4 ? rng.between(3, 8) : rng.between(8, 24);
   for (int count = rng.pick({0, 1, 1, 1, 2, 2, 3}); count > 0; --count) {

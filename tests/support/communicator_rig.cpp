@@ -53,6 +53,7 @@ Options CommunicatorRig::options_for(const Rig& rig) {
   Options options = rig.options();
   const std::uint64_t ranks = std::max(rig.size(), 2);
   options.staging_bytes = ranks * ranks * (16 << 10);
+  options.copy_engines = options.transports == std::vector{Transport::staged};
   // A test that is stuck fails, and the others go on.
   if (!rig.machine()) options.caller_timeout = std::chrono::seconds(20);
   return options;
@@ -153,7 +154,7 @@ bool CommunicatorRig::suits_nccl(const Spec& spec, DType dtype) const {
 
 bool CommunicatorRig::uses_copies() const {
   // More ranks leave the rig's small bucket no room for their pieces.
-  bool alone = !routes_.nccl && size() > 1 && size() <= 10;
+  bool alone = options_.copy_engines && !routes_.nccl && size() > 1 && size() <= 10;
   for (int a = 0; a < size(); ++a) {
     for (int b = 0; b < a; ++b) alone = alone && !are_linked(before_[0], options_, a, b);
   }

@@ -57,6 +57,7 @@ TEST_CASE("Sizes and times take units", "[unit][options]") {
 TEST_CASE("Switches, counts and paths are read", "[unit][options]") {
   CHECK_FALSE(with("DP_PROVE", "OFF").prove);
   CHECK(with("DP_PROVE", "1").prove);
+  CHECK(with("DP_COPY_ENGINES", "on").copy_engines);
   CHECK(with("DP_REPEATABLE", "On").repeatable);
   CHECK_FALSE(with("DP_REPEATABLE", "0").repeatable);
   CHECK_FALSE(with("DP_REPEATABLE", " ").repeatable);

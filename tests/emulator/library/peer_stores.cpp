@@ -105,6 +105,7 @@ void note_protocol_launch(cudaKernel_t kernel, void* const* arguments) {
     return;
   }
   const protocol::Context& context = static_cast<const protocol::Arguments*>(arguments[0])->context;
+  if (context.boxes == nullptr) return;  // A local step has no peers.
   const bool is_new = Locked<LaunchedRanks>()->contexts.emplace(context.boxes, context).second;
   if (is_new && (is_active(Fault::stores_lost) || is_active(Fault::stores_corrupt))) {
     follow_store_faults();

@@ -10,6 +10,7 @@ using Kind = SimulatedCall::Kind;
 /// Only the host joins the ranks, and a call of 40 KB has several channels and chunks.
 void use_host_alone(CommunicatorFixture& fixture) {
   fixture.options.transports = {Transport::staged};
+  fixture.options.copy_engines = true;
   fixture.options.bucket_bytes = 32 << 10;
   fixture.options.staging_bytes = 1 << 20;
 }
@@ -82,6 +83,7 @@ TEST_CASE("copies write no output in a mismatch", "[faults][communicator]") {
 TEST_CASE("a call with more copies than a stream queues goes as pieces", "[faults][communicator]") {
   CommunicatorFixture fixture;
   fixture.options.transports = {Transport::staged};
+  fixture.options.copy_engines = true;
   fixture.queue(fixture.add({Kind::all_reduce, {{DType::float32, 60000}}}));
   CHECK(fixture.finish() == "");
   CHECK(fixture.report().last_route == "pieces");

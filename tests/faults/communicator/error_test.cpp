@@ -183,7 +183,6 @@ TEST_CASE("bytes that change on their way through the host are an error",
   CommunicatorFixture fixture;
   fixture.options.transports = {Transport::staged};
   fixture.options.caller_timeout = 2 * fixture.options.transfer_timeout;
-  fixture.options.bucket_bytes = 8192;  // Copy engines then leave these sizes to the kernels.
   CommunicatorFixture::Arguments sum = fixture.sum_by(route);
   // With fewer packets, the stores might never land in a batch that is large enough for the fault.
   if (route == "packets") sum.items[0].elements = 128;

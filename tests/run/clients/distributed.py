@@ -75,6 +75,7 @@ def graph():
     data = torch.arange(6000, dtype=torch.float64, device=DEVICE) * (RANK + 1)
     for _ in range(STEPS):
         distributed.all_reduce(data.mul_(0.25).add_(RANK))
+        torch.cuda.synchronize()
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
         distributed.all_reduce(data.mul_(0.25).add_(RANK))

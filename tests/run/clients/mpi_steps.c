@@ -34,8 +34,10 @@ int main(int argc, char** argv) {
   MUST(ncclCommInitRank(&comm, ranks, id, rank));
   for (int i = 0; i < count; ++i) numbers[i] = (float)(i % 100 + rank);
   MUST(cudaMemcpy(data, numbers, sizeof numbers, cudaMemcpyDefault));
-  for (int step = 0; step < steps; ++step)
+  for (int step = 0; step < steps; ++step) {
     MUST(ncclAllReduce(data, data, count, ncclFloat, ncclSum, comm, stream));
+    MUST(cudaStreamSynchronize(stream));
+  }
   MUST(cudaMemcpy(numbers, data, sizeof numbers, cudaMemcpyDefault));
 
   double sum = 0;

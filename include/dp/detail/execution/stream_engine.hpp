@@ -104,7 +104,7 @@ class StreamEngine {
   bool halt_processes();
 
   // stream_copies.cpp
-  /// Readies copy engines, if they are the fixed order's route or are to be timed.
+  /// Readies copy engines, if only the host joins the ranks or the routes are to be timed.
   void start_copies();
   void launch_copies(int rank, protocol::Launch launch, Queue queue, const char* call);
 

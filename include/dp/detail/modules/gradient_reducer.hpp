@@ -192,7 +192,7 @@ class GradientReducer {
     }
     steps.collective =
         stream_.plan(options_.shard ? CollectiveKind::reduce_scatter : CollectiveKind::all_reduce,
-                     {row}, narrows(bucket));
+                     {row}, narrows(bucket), options_.overlap);
     return steps;
   }
 

@@ -46,8 +46,9 @@ class ReplicaStream {
   }
 
   /// With `in_float32`, NCCL is kept from adding, since it would round after each addition.
-  LaunchPlan plan(CollectiveKind kind, std::vector<Row> rows, bool in_float32 = false) const {
-    LaunchLimits limits = engine().limits();
+  LaunchPlan plan(CollectiveKind kind, std::vector<Row> rows, bool in_float32 = false,
+                  bool overlapped = false) const {
+    LaunchLimits limits = overlapped ? engine().limits().for_overlap() : engine().limits();
     limits.nccl_reduces = limits.nccl_reduces && !in_float32;
     return plan_collective(limits, engine().network(), kind,
                            is_reduction(kind) ? Reduction::mean : Reduction::sum, 0,

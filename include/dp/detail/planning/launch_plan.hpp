@@ -35,10 +35,22 @@ struct LaunchLimits {
   unsigned copy_piece = 0;  ///< The longest piece that copy engines move; 0 without them.
   /// By kind of call. Copy engines carry a launch of more vectors than this, unless it is 0.
   std::array<std::uint64_t, 7> copied_above{};
+  /// The same for every kind, where other work runs beside the call.
+  std::uint64_t overlapped_copied_above = 0;
   std::uint64_t most_copy_steps = UINT64_MAX;  ///< In one call.
 
   /// What the ranks on one GPU take of it together, at most.
   static constexpr unsigned most_blocks = 64;
+
+  /// For calls that should leave the GPU to other work, even if that makes them slower.
+  LaunchLimits for_overlap() const {
+    LaunchLimits limits = *this;
+    for (std::uint64_t& above : limits.copied_above) {
+      if (above == 0 || (overlapped_copied_above != 0 && overlapped_copied_above < above))
+        above = overlapped_copied_above;
+    }
+    return limits;
+  }
 
   static std::uint64_t bucket_of(const Options& options) {
     return std::max<std::uint64_t>(options.bucket_bytes, 4096) / sizeof(protocol::Vector);
