@@ -25,9 +25,10 @@ struct Impairment {
 };
 
 /// A slow link is that of GPUs 0 and 1, which every preset has and NCCL's ring uses.
-sim::Machine impaired_machine(const Impairment& impairment) {
+sim::Machine impaired_machine(const Impairment& impairment, bool for_streams) {
   sim::Description description = sim::preset(impairment.preset);
   description.schedule = sim::Schedule::timed;
+  if (for_streams) description.largest_kernel_sample = UINT64_MAX;
   sim::Fault fault;
   fault.kind = impairment.kind;
   fault.slowdown = impairment.slowdown;
@@ -100,7 +101,7 @@ void require_no_fallback(const Report& report) {
 /// It uses a Replicator's Engine, so that checked calls of 256 MiB need not really move bytes.
 CallTimes blocking_times(const Impairment& impairment, std::optional<Transport> first) {
   constexpr std::array<std::uint64_t, 5> sizes{16 << 10, 700 << 10, 5 << 20, 24 << 20, 256 << 20};
-  const sim::Machine machine = impaired_machine(impairment);
+  const sim::Machine machine = impaired_machine(impairment, false);
   const auto engine = detail::Engine::start(machine.devices(), options_with(machine, first));
   const CallTensors tensors(machine, sizes.back(), 0);
   CallTimes times;
@@ -132,7 +133,7 @@ CallTimes blocking_times(const Impairment& impairment, std::optional<Transport> 
 /// The simulator runs these kernels word by word, so the largest call is just one that NCCL takes.
 CallTimes stream_times(const Impairment& impairment, std::optional<Transport> first) {
   constexpr std::array<std::uint64_t, 3> sizes{8 << 10, 700 << 10, 17 << 20};
-  const sim::Machine machine = impaired_machine(impairment);
+  const sim::Machine machine = impaired_machine(impairment, true);
   const std::vector<Communicator> handles =
       Communicator::all(machine.devices(), options_with(machine, first));
   const CallTensors tensors(machine, sizes.back(), sizes.back());

@@ -19,7 +19,7 @@ constexpr std::uint64_t largest_sample = std::uint64_t{32} << 20;
 /// The sizes are the largest, halved so many times. They lie closer where algorithms change.
 constexpr std::array sample_halvings{13, 9, 7, 6, 5, 4, 2, 0};
 /// An extra sample has the largest tensor so many times, which takes no more memory.
-constexpr int tensors_in_extra_sample = 4;
+constexpr int tensors_in_extra_sample = 8;
 /// A route is bound by its rate, and not by launches, once four times the size takes so many times
 /// as long.
 constexpr double rate_bound_ratio = 3.6;

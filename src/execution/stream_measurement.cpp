@@ -25,6 +25,10 @@ constexpr double least_sample_seconds = 0.5e-3;
 constexpr int most_calls_in_sample = 16;
 /// A link that takes this many times as long as the median one gets a closer look.
 constexpr double suspect_ratio = 1.2;
+/// Copy engines that take this many times as long over an all-reduce are of no use for any call.
+constexpr double hopeless_copies_ratio = 2;
+/// Up to this ratio they serve calls beside other work, which kernels would slow by about as much.
+constexpr double overlapped_copies_ratio = 1.25;
 
 std::uint64_t largest_stream_sample(Driver& driver, const Options& options) {
   return std::min({std::uint64_t{32} << 20, options.bucket_bytes,
@@ -279,9 +283,12 @@ class StreamEngine::Measurer {
     limits.copied_above.at(index) =
         by_copies != 0 ? (bucket >> by_copies) / sizeof(protocol::Vector) : 0;
     if (times_copies_ && kind == timed_kinds[0]) {
-      // Twice as slow, they would neither win another kind of call nor hide behind other work.
-      times_copies_ = of(Route::staged, bucket).seconds < 2 * of(rival(bucket), bucket).seconds;
-      limits.overlapped_copied_above = times_copies_ ? bucket / 4 / sizeof(protocol::Vector) : 0;
+      const double ratio = of(Route::staged, bucket).seconds / of(rival(bucket), bucket).seconds;
+      times_copies_ = ratio < hopeless_copies_ratio;
+      const bool asked = engine_.engine_->options().copy_engines;
+      limits.overlapped_copied_above = times_copies_ && (asked || ratio < overlapped_copies_ratio)
+                                           ? bucket / 4 / sizeof(protocol::Vector)
+                                           : 0;
     }
 
     for (const std::uint64_t bytes : sizes) {

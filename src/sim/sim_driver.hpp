@@ -68,7 +68,9 @@ class SimDriver final : public Driver, public Inspector, public Sharing {
   bool lost_power() override;
   bool works_in_parallel() override;
   std::uint64_t largest_distinct_transfer() override;
-  std::uint64_t largest_timed_by_kernels() override { return std::uint64_t{1} << 20; }
+  std::uint64_t largest_timed_by_kernels() override {
+    return world_.description.largest_kernel_sample;
+  }
 
   std::shared_ptr<void> expect_other_processes() override;
   Status identify(Device device, GpuIdentity& identity) override;

@@ -15,12 +15,13 @@
 namespace dp::detail {
 namespace {
 
-constexpr std::array known_variables{
-    "DP_AVOID_LINKS",      "DP_BUCKET_BYTES", "DP_CALLER_TIMEOUT", "DP_ERROR_GRACE",
-    "DP_REPEATABLE", "DP_COPY_ENGINES",       "DP_CHILD_PROVER", "DP_JOURNAL",        "DP_LOG",
-    "DP_MAX_BUSY_GPUS",    "DP_NCCL_LOCAL",   "DP_NCCL_MODE",      "DP_NCCL_PATH",
-    "DP_NCCL_TIMEOUT",     "DP_PEER_CAP",     "DP_PROVE",          "DP_STAGING_BYTES",
-    "DP_TRANSFER_TIMEOUT", "DP_TRANSPORTS",   "DP_VERIFY",         "DP_MEASURE"};
+constexpr std::array known_variables{"DP_AVOID_LINKS",   "DP_BUCKET_BYTES",  "DP_CALLER_TIMEOUT",
+                                     "DP_ERROR_GRACE",   "DP_REPEATABLE",    "DP_COPY_ENGINES",
+                                     "DP_CHILD_PROVER",  "DP_JOURNAL",       "DP_LOG",
+                                     "DP_MAX_BUSY_GPUS", "DP_NCCL_LOCAL",    "DP_NCCL_MODE",
+                                     "DP_NCCL_PATH",     "DP_NCCL_TIMEOUT",  "DP_PEER_CAP",
+                                     "DP_PROVE",         "DP_STAGING_BYTES", "DP_TRANSFER_TIMEOUT",
+                                     "DP_TRANSPORTS",    "DP_VERIFY",        "DP_MEASURE"};
 
 /// Other names that people try, such as an Options field's, and the variables that they stand for.
 constexpr std::array<std::pair<const char*, const char*>, 4> guessed_variables{

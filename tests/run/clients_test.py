@@ -27,6 +27,8 @@ SETTINGS = {
     "DP_BUCKET_BYTES": "64K",
     "DP_CALLER_TIMEOUT": "60s",
     "DP_EMULATOR_DEVICES": str(RANKS),
+    # XLA's processes otherwise wait for each other's tuning for ever, on plain NCCL too.
+    "XLA_FLAGS": "--xla_gpu_shard_autotuning=false",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
 }
 

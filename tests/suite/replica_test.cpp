@@ -34,6 +34,23 @@ TEST_CASE("Replicas train as one device does, however they reduce", "[suite][thr
   });
 }
 
+TEST_CASE("On the host route, copy engines carry the buckets that overlap", "[machines][replica]") {
+  const bool overlap = GENERATE(true, false);
+  Rig rig(Case{"k80-x4", {0, 1, 2, 3}, {Transport::staged}});
+  {
+    Options options = CommunicatorRig::options_for(rig);
+    options.copy_engines = false;
+    const CommunicatorRig ranks(rig, options);
+    Trainers trainers(ranks, {1 << 20, overlap});
+    trainers.train_until(2);
+    trainers.check();
+    const std::uint64_t copies = rig.machine()->statistics().copies;
+    trainers.run([](Trainer& trainer, int) { trainer.replica().reduce_gradients(trainer.stream); });
+    CHECK((rig.machine()->statistics().copies > copies + 50) == overlap);
+  }
+  rig.finish();
+}
+
 /// Four ranks with the default transports.
 static void on_four_ranks(const std::function<void(CommunicatorRig&)>& body) {
   const std::vector<Transport> transports(all_transports.begin(), all_transports.end());

@@ -79,6 +79,9 @@ struct Description {
   bool move_bytes = true;
   /// The GPUs are in exclusive mode, so a child process cannot open one that dp has opened.
   bool exclusive = false;
+  /// The largest call with which dp times a Communicator's kernels, which run here word by word. On
+  /// a real machine that is 32 MiB, which takes a simulated one about a minute.
+  std::uint64_t largest_kernel_sample = std::uint64_t{1} << 20;
 
   /// Sets the link between two GPUs, both ways.
   Description& connect(int a, int b, Link link);

@@ -3,15 +3,12 @@
 Usage: jax_steps.py PORT, a free port on this machine's loopback.
 """
 
-import faulthandler
 import os
 import sys
 
 import jax
 import numpy
 
-# If it hangs, this says where.
-faulthandler.dump_traceback_later(30)
 RANK = int(os.environ["OMPI_COMM_WORLD_RANK"])
 RANKS = int(os.environ["OMPI_COMM_WORLD_SIZE"])
 address = f"127.0.0.1:{sys.argv[1]}"
