@@ -175,6 +175,28 @@ class NcclCommunicators final : public Communicators {
         remember(on_device(ranks_.front(), [&] { return in_group(api_, ranks_.size(), step); })));
   }
 
+  bool revoke_failed() noexcept override {
+    if (api_.revoke == nullptr || !launched_ || !state_ || state_->revoked || must_leak())
+      return false;
+    bool may_have_job = false;
+    for (ncclComm_t handle : state_->handles) {
+      const Status own = async_error(handle);
+      if (own.pending()) return false;
+      may_have_job = may_have_job || !own.ok();
+    }
+    // A rank that has failed stops its kernels too, and then answers with its old error.
+    const auto step = [this](std::size_t rank) {
+      state_->revoked = true;
+      api_.revoke(state_->handles[rank], 0);
+      return Status{};
+    };
+    const Status status =
+        on_device(ranks_.front(), [&] { return in_group(api_, ranks_.size(), step); });
+    if (!may_have_job || !state_->revoked) return !failed(status);
+    static_cast<void>(state_.release());
+    return true;
+  }
+
   void begin_abort() noexcept override { begin_end(abort_all); }
   void begin_close() noexcept override {
     begin_end(settled_ && usable().ok() ? destroy_all : abort_all);

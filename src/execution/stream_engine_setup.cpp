@@ -13,6 +13,7 @@ namespace {
 
 /// What a probe gathers, unless a bucket is smaller.
 constexpr std::uint64_t probe_vectors = (256 << 10) / sizeof(protocol::Vector);
+constexpr int most_nccl_restarts = 3;
 
 void check_busy_gpus(const Options& options, const DeviceList& ranks) {
   const std::size_t gpus = std::set<Device>(ranks.begin(), ranks.end()).size();
@@ -331,6 +332,8 @@ void StreamEngine::retry_nccl() {
   const auto everywhere = [this](bool own) {
     return processes_ ? processes_->everywhere(own) : own;
   };
+  // With several ranks here, each error may have leaked an NCCL.
+  if (ranks.size() > 1 && nccl_restarts_ >= most_nccl_restarts) return;
   if (processes_ ? !halt_processes() : !watchdog_->is_nccl_due() || !all_idle()) return;
   try {
     engine_->exclusively([&] {
@@ -351,7 +354,9 @@ void StreamEngine::retry_nccl() {
       missed_halts_ = 0;
       transports_->restart_nccl(operation);
       if (transports_->agree_on_nccl()) connect_nccl(operation);
-      if (nccl_) engine_->executor().monitor().recovered(operation, "NCCL");
+      if (!nccl_) return;
+      ++nccl_restarts_;
+      engine_->executor().monitor().recovered(operation, "NCCL");
     });
   } catch (...) {
     fail(std::current_exception());

@@ -146,6 +146,19 @@ bool SimCommunicators::revoke() noexcept {
   return true;
 }
 
+bool SimCommunicators::revoke_failed() noexcept {
+  const Lock lock(world_.mutex);
+  const auto is_launching = [](const Rank& rank) { return static_cast<bool>(rank.launch); };
+  if (!initialised_ || launch_ || revoked_ || aborted_ ||
+      std::any_of(ranks_.begin(), ranks_.end(), is_launching) ||
+      world_.chosen_to_fail("ncclCommRevoke")) {
+    return false;
+  }
+  revoked_ = true;
+  cancel_jobs();
+  return true;
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): enqueue() throws only for GPUs that do not exist.
 void SimCommunicators::begin_abort() noexcept {
   const Lock lock(world_.mutex);

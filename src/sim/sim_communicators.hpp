@@ -25,6 +25,7 @@ class SimCommunicators final : public Communicators {
   Status launch_rank(const NcclOperation& operation) override;
   Status poll_rank(int rank) override;
   bool revoke() noexcept override;
+  bool revoke_failed() noexcept override;
   void begin_abort() noexcept override;
   Status poll_abort() noexcept override;
 

@@ -16,6 +16,7 @@ dp::mock::Nccl& dp::mock::nccl() {
 struct ncclComm {
   std::shared_ptr<std::atomic<bool>> job_is_open;  // Null unless a job is linked.
   bool hangs = false;
+  ncclResult_t error = ncclSuccess;
 };
 
 namespace {
@@ -72,8 +73,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int, ncclUniqueId,
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* state) {
-  *state = communicator->hangs ? ncclInProgress : ncclSuccess;
-  if (!communicator->hangs && nccl().version >= 22600) complete_job(communicator);
+  *state = communicator->hangs ? ncclInProgress : communicator->error;
+  if (*state == ncclSuccess && nccl().version >= 22600) complete_job(communicator);
   return ncclSuccess;
 }
 
@@ -105,7 +106,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t communicator) {
 
 ncclResult_t ncclBroadcast(const void*, void*, size_t, ncclDataType_t, int root,
                            ncclComm_t communicator, cudaStream_t) {
-  return root < 0 ? ncclInvalidArgument : join_group(communicator);
+  if (root >= 0) return join_group(communicator);
+  communicator->error = ncclInvalidArgument;
+  return communicator->error;
 }
 
 ncclResult_t ncclReduce(const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, int,

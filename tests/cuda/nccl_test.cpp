@@ -162,6 +162,21 @@ TEST_CASE("ranks launch alone, and each learns only its own result", "[.][launch
     CHECK(communicators.poll().code == nccl_code::invalid_argument);
     CHECK_FALSE(communicators.revoke());
   }
+  SECTION("after a failure all ranks are revoked, and none is aborted") {
+    const int revokes = nccl().revokes;
+    const int aborts = nccl().aborts;
+    CHECK(launch(1, -1).code == nccl_code::invalid_argument);
+    CHECK(communicators.revoke_failed());
+    CHECK(session.abort());
+    CHECK(nccl().revokes == revokes + 2);
+    CHECK(nccl().aborts == aborts);
+  }
+  SECTION("a launch that is pending rules that out") {
+    nccl().groups_hang = true;
+    CHECK(launch(0).pending());
+    CHECK_FALSE(communicators.revoke_failed());
+    nccl().groups_hang = false;
+  }
   CHECK(session.abort());
   CHECK(nccl().crashes == 0);
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <catch2/generators/catch_generators.hpp>
 #include <cstdlib>
 #include <deque>
 
@@ -116,9 +117,14 @@ TEST_CASE("A revoke ends a hung collective while another stream is busy", "[gpu]
   group.pop_back();
   CHECK(launch().ok());
   CHECK_FALSE(drains_within(100ms));
+  const bool after_error = GENERATE(false, true);
+  if (after_error) {
+    group[0].call = {CollectiveKind::broadcast, 7, 1000, DType::uint8, Reduction::sum};
+    CHECK(communicators->launch_rank(group[0]).code == nccl_code::invalid_argument);
+  }
   {
     const HeldStream held(unrelated.queue.stream);
-    CHECK(communicators->revoke());
+    CHECK((after_error ? communicators->revoke_failed() : communicators->revoke()));
     CHECK(drains_within(5s));
     CHECK(real_driver().query_stream(unrelated.queue).pending());
   }

@@ -2,6 +2,7 @@
 
 #include "devices.hpp"
 
+#include <algorithm>
 #include <cstdio>
 #include <map>
 
@@ -69,6 +70,10 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   if (!is_device(device)) return fail(cudaErrorInvalidDevice);
   const cudaError_t status = DP_RUNTIME(cudaDeviceGetAttribute)(value, attribute, 0);
   if (status == cudaSuccess && attribute == cudaDevAttrPciBusId) *value += device;
+  // The kernels of so many ranks, which wait for each other, would not all fit otherwise.
+  if (status == cudaSuccess && attribute == cudaDevAttrMultiProcessorCount &&
+      settings().devices > 8)
+    *value = std::max(*value / settings().devices, 1);
   return status;
 }
 

@@ -73,6 +73,8 @@ TEST_CASE("50 queued calls survive NCCL's failure", "[faults][communicator]") {
   CHECK(fixture.finish() == "");
   CHECK(fixture.fallbacks() == outage.fallbacks);
   CHECK(fixture.log_lines_with("going on without NCCL") == 1);
+  // An abort's frees could keep one rank from the call that another's kernel waits for.
+  CHECK(fixture.machine.statistics().communicators.live == fixture.ranks);
   CHECK(fixture.report().operations == 50);
 
   // NCCL may have hung on a link, so that leaves only the host.

@@ -54,6 +54,9 @@ class Communicators {
   /// their GPUs. If it returns true NCCL launches nothing more, and its streams will drain. That
   /// takes NCCL 2.28.7, and a successful poll since the latest launch. An abort must still follow.
   virtual bool revoke() noexcept = 0;
+  /// The same after a failure, unless a launch is still pending. Where NCCL itself holds the error,
+  /// it could not survive the abort as well, so that does nothing and NCCL's memory leaks.
+  virtual bool revoke_failed() noexcept { return false; }
   /// Starts aborting every rank on a helper thread, which outlives this object if it must.
   /// Aborted kernels leave partial output, and their streams report success. A second call starts
   /// an abort that could not begin, and otherwise does nothing.

@@ -117,9 +117,11 @@ class GuardedNccl {
     if (std::exchange(in_use_, false)) fail_guards();
     if (stopped_ || launching_ > 0) return stopped_;
     // An abort frees memory, which waits for every kernel on the GPU and holds up their launches.
-    if (failed_launch_ || !communicators_->poll().ok() || !communicators_->revoke()) {
-      communicators_->begin_abort();
-    }
+    // With several ranks here, one's kernel could then wait for ever for another's launch.
+    const bool revoked =
+        (!failed_launch_ && communicators_->poll().ok() && communicators_->revoke()) ||
+        (memory_.own_ranks().size() > 1 && communicators_->revoke_failed());
+    if (!revoked) communicators_->begin_abort();
     return stopped_ = true;
   }
 

@@ -139,6 +139,7 @@ class StreamEngine {
   Memory gathered_;  // It is kept, since pinning and freeing take far longer than a small gather.
   std::atomic<std::uint64_t> nccl_calls_{0};  // With processes: those that NCCL would carry.
   std::atomic<unsigned> missed_halts_{0};
+  std::atomic<int> nccl_restarts_{0};
   bool measures_ = false;
   std::vector<protocol::RankSet> unused_links_;  // By rank, or empty without a measurement.
   std::shared_ptr<void> watch_;
