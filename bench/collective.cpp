@@ -36,8 +36,16 @@ PreparedCall Collective::prepare(const Communicator& rank) const {
 }
 
 Operation Collective::prepare(Replicator& replicator) const {
-  return kind == CollectiveKind::all_reduce ? replicator.prepare_all_reduce(inputs, outputs)
-                                            : replicator.prepare_reduce_scatter(inputs, outputs);
+  switch (kind) {
+    case CollectiveKind::broadcast:
+      return replicator.prepare_broadcast(outputs[0], outputs);
+    case CollectiveKind::all_gather:
+      return replicator.prepare_all_gather(inputs, outputs);
+    case CollectiveKind::all_reduce:
+      return replicator.prepare_all_reduce(inputs, outputs);
+    default:
+      return replicator.prepare_reduce_scatter(inputs, outputs);
+  }
 }
 
 std::vector<detail::NcclOperation> Collective::nccl_group(const Streams& streams) const {

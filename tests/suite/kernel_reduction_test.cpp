@@ -42,7 +42,7 @@ void check_by_kernels(Rig& rig, Replicator& replicator, Spec spec) {
   CHECK(checked.errors(false) == "");
   const Report after = replicator.report();
   CHECK_THAT(after.last_route, EndsWith("kernels"));
-  CHECK(after.fallback_count == before.fallback_count);
+  CHECK(new_fallbacks(before, after) == 0);
   CHECK(after.verified_operations == before.verified_operations + 1);
   CHECK(after[Transport::nccl].bytes == before[Transport::nccl].bytes);
   const std::uint64_t carried = after[Transport::p2p].bytes - before[Transport::p2p].bytes +

@@ -19,6 +19,14 @@ std::string outside(const char* what, std::uint64_t bytes, const Amount& amount)
          std::to_string(amount.least) + " to " + std::to_string(amount.most) + ". ";
 }
 
+std::uint64_t new_fallbacks(const Report& before, const Report& after) {
+  const auto ends_in_init = [](const Report& report) {
+    return !report.fallbacks.empty() && report.fallbacks.back().cause == Fallback::Cause::nccl_init;
+  };
+  const std::uint64_t count = after.fallback_count - before.fallback_count;
+  return count == 1 && ends_in_init(before) && ends_in_init(after) ? 0 : count;
+}
+
 void expect_construction(const Report& report, const Routes& routes) {
   std::set<Fallback::Cause> causes;
   std::string reasons;
@@ -58,10 +66,6 @@ void TrafficChecker::expect(const Traffic& traffic) {
   const auto share = [&](bool used, std::uint64_t least) {
     return used ? Amount(least, total.most) : Amount(0);
   };
-  // In a long run, an NCCL that could not start is tried again, and fails again.
-  const bool retried = !before_.fallbacks.empty() &&
-                       before_.fallbacks.back().cause == Fallback::Cause::nccl_init &&
-                       after.fallbacks.back().cause == Fallback::Cause::nccl_init;
   const std::string wrong =
       outside("bytes between ranks", nccl + p2p + staged, total) +
       outside("NCCL's bytes", nccl, share(routes.nccl, some)) +
@@ -70,7 +74,7 @@ void TrafficChecker::expect(const Traffic& traffic) {
       outside("host bytes", after.host_bytes - before_.host_bytes, traffic.host) +
       outside("local bytes", after.local_bytes - before_.local_bytes, traffic.local) +
       outside("operations", after.operations - before_.operations, traffic.operations) +
-      outside("fallbacks", after.fallback_count - before_.fallback_count, {0, retried ? 1U : 0U});
+      outside("fallbacks", new_fallbacks(before_, after), 0);
   INFO("last " << after.last_operation << " over " << after.last_route);
   INFO("latest fallback: " << (after.fallbacks.empty() ? "none" : after.fallbacks.back().reason));
   CHECK(wrong == "");

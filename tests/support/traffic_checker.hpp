@@ -31,6 +31,10 @@ struct Traffic {
 /// and whether as float32.
 Traffic reduction_traffic(std::uint64_t ranks, std::uint64_t bytes, bool float8 = false);
 
+/// The fallbacks since `before`. In a long run, an NCCL that could not start is tried again, and
+/// its failing again does not count.
+std::uint64_t new_fallbacks(const Report& before, const Report& after);
+
 /// CHECKs that a report has just the kinds of fallback that construction should have caused.
 void expect_construction(const Report& report, const Routes& routes);
 
