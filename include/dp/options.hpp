@@ -76,8 +76,9 @@ struct Options {
   Duration measure_budget = std::chrono::seconds(2);
   /// Follows `transports` even where it holds the default order. Setting DP_TRANSPORTS sets this.
   bool fixed_order = false;
-  /// Copy engines carry a Communicator's large calls through the host even if another route is up
-  /// to twice as fast, which leaves the GPU to the work beside them. DP_COPY_ENGINES=on|off
+  /// Copy engines carry a Communicator's large calls through the host, which leaves the GPU to the
+  /// work beside them. That holds within one machine, unless another route was measured to be twice
+  /// as fast, or the fixed order has NCCL or a link. DP_COPY_ENGINES=on|off
   bool copy_engines = false;
 };
 

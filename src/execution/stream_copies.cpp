@@ -1,5 +1,7 @@
 // The host's part of the route on which copy engines move the data: see protocol/copy_steps.hpp.
 
+#include <exception>
+
 #include "dp/detail/execution/stream_engine.hpp"
 #include "dp/detail/protocol/copy_steps.hpp"
 
@@ -43,6 +45,15 @@ void StreamEngine::launch_copies(int rank, protocol::Launch launch, Queue queue,
   const std::uint64_t area_bytes = steps.area_vectors() * sizeof(protocol::Vector);
   launch.arguments.kernel = protocol::Kernel::copies;
   launch.arguments.ends_call = 0;
+  // Only the kernel behind the steps holds the stream after a failure. Otherwise the caller could
+  // be left waiting here for room in the queue, and never learn of the error.
+  launch.arguments.context.deadlines.grace = protocol::Deadlines::no_hold;
+  // After an error too, waiting for the caller's stream must cover the copies to the host.
+  const auto join = gsl::finally([&, errors = std::uncaught_exceptions()] {
+    if (std::uncaught_exceptions() > errors &&
+        driver().record(to_host.queue(), to_host.event(1)).ok())
+      static_cast<void>(driver().wait(queue, to_host.event(1)));
+  });
   for (unsigned step = 0; step < steps.count(); ++step) {
     launch.arguments.copy_step = step;
     require(driver().launch(queue, launch));

@@ -92,6 +92,8 @@ void StreamEngine::enqueue(int rank, const LaunchPlan& plan, Stream stream, cons
   } catch (...) {
     // The other ranks have made the call or will, so they are out of step for good.
     watchdog_->fail(std::current_exception());
+    // What is queued of it still uses the tensors, so later waits must cover that.
+    if (!capturing && driver().record(queue, order.latest.get()).ok()) order.started = true;
     throw;
   }
 }

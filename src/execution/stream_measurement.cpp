@@ -31,7 +31,8 @@ constexpr double hopeless_copies_ratio = 2;
 constexpr double overlapped_copies_ratio = 1.25;
 
 std::uint64_t largest_stream_sample(Driver& driver, const Options& options) {
-  return std::min({std::uint64_t{32} << 20, options.bucket_bytes,
+  return std::min({std::uint64_t{32} << 20,
+                   LaunchLimits::bucket_of(options) * sizeof(protocol::Vector),
                    inspector_of(driver).largest_timed_by_kernels()});
 }
 

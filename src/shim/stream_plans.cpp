@@ -54,6 +54,9 @@ class CallPlanner {
     const Row whole = row_of(call);
     const std::uint64_t shares = protocol::has_input_shares(call.kind) ? ranks_ : 1;
     const std::uint64_t most = scratch_bytes(engine_) / shares / 256 * 256;
+    // All the parts are one call, whose copies could overfill CUDA's queue.
+    LaunchLimits limits = engine_.limits();
+    limits.copied_above = {};
     LaunchPlan& plan = plans_.emplace_back(LaunchPlan{call.kind, {}});
     for (std::uint64_t done = 0; done < whole.bytes(); done += most) {
       const std::uint64_t bytes = std::min(most, whole.bytes() - done);
@@ -66,7 +69,7 @@ class CallPlanner {
       add_local(plan, protocol::LocalStep::scale, inputs, factor);
       auto* const output = static_cast<std::byte*>(whole.output);
       const LaunchPlan sum = plan_collective(
-          engine_.limits(), engine_.network(), call.kind, Reduction::sum, call.peer,
+          limits, engine_.network(), call.kind, Reduction::sum, call.peer,
           {{scratch_, output != nullptr ? output + done : nullptr, call.dtype, elements}});
       plan.parts.insert(plan.parts.end(), sum.parts.begin(), sum.parts.end());
       if (done + bytes < whole.bytes()) plan.parts.back().launch.arguments.ends_call = 0;

@@ -261,6 +261,14 @@ TEST_CASE("a Communicator takes NCCL only where it is faster", "[measurement]") 
         (mesh ? "pieces" : (fixture.options.repeatable ? "copies" : "nccl")));
 }
 
+TEST_CASE("a Communicator is measured with a bucket of any size", "[measurement]") {
+  sim::Description description = sim::uniform(2, {LinkKind::nvlink, 2, true});
+  description.largest_kernel_sample = UINT64_MAX;
+  TimedFixture fixture(description);
+  fixture.options.bucket_bytes = (1 << 20) + 8;
+  CHECK(fixture.sum_on_streams().measurements.back().chosen == "pieces");
+}
+
 TEST_CASE("a Communicator takes copy engines where kernels reach the host slowly",
           "[measurement]") {
   TimedFixture fixture(sim::uniform(2, {LinkKind::phb, 0, false}), "host-slow");

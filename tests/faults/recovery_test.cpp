@@ -142,6 +142,20 @@ TEST_CASE("a Communicator takes NCCL back after an error alone", "[faults][recov
   CHECK(fixture.fallbacks() == "");
 }
 
+TEST_CASE("several ranks in a process take NCCL back three times", "[faults][recovery]") {
+  CommunicatorFixture fixture;
+  fixture.handle(0);
+  for (int errors = 1; errors <= 4; ++errors) {
+    fixture.machine.inject("nccl-op");
+    route_of_large_sum(fixture);
+    fixture.machine.clear_faults();
+    fixture.pass(10min);
+    fixture.report();
+    CHECK(route_of_large_sum(fixture) == (errors <= 3 ? "nccl" : "pieces"));
+  }
+  CHECK(fixture.fallbacks() == "nccl-error, nccl-error, nccl-error, nccl-error");
+}
+
 TEST_CASE("a retry of NCCL that fails beside a long kernel fails no call", "[faults][recovery]") {
   CommunicatorFixture fixture;
   make_failing_retry_due(fixture, "nccl-async");

@@ -65,13 +65,19 @@ TEST_CASE("The others shrink and go on when a process is killed at any moment", 
   const auto victim = static_cast<int>(seed % 4);
   JobSetup setup;
   setup.machine.seed = 4 * seed;
-  Job job(setup, [](RankProcess& self) {
+  const bool by_copies = GENERATE(false, true);
+  Job job(setup, [by_copies](RankProcess& self) {
     use_small_buffers(self.options);
+    if (by_copies) self.options.transports = {Transport::staged};
+    self.options.copy_engines = by_copies;
     const Communicator next = sum_until_loss_and_shrink(self, self.join());
     self.make_every_call(next, many_floats);
+    const auto is_right = self.queue_sum(next, many_floats, 0);
+    next.synchronize();
+    self.expect(is_right() && next.report().last_route == (by_copies ? "copies" : "nccl"));
     // Neither NCCL nor a link is blamed for the death.
     self.expect(next.size() == 3 && next.report().fallback_count == 0);
-    self.expect(next.report()[Transport::nccl].bytes > 0);
+    self.expect(next.report()[Transport::nccl].bytes > 0 || by_copies);
   });
   for (int rank = 0; rank < 4; ++rank) job.await(rank, "running");
   std::this_thread::sleep_for(std::chrono::microseconds(random() % 50000));

@@ -80,6 +80,17 @@ TEST_CASE("copies write no output in a mismatch", "[faults][communicator]") {
   CHECK(usual.changes(0) + usual.changes(1) + odd.changes(2) == "");
 }
 
+TEST_CASE("after CUDA refuses a step, synchronize waits for the rest", "[faults][communicator]") {
+  CommunicatorFixture fixture;
+  use_host_alone(fixture);
+  const SimulatedCall& call = add_large(fixture, Kind::all_reduce);
+  const Communicator& first = fixture.handle(0);
+  fixture.machine.fail_call(GENERATE(range(10, 30, 3)));
+  CHECK_THROWS_AS(call.queue_call(first, fixture.streams[0]), TransferError);
+  CHECK_THROWS_AS(first.synchronize(), TransferError);
+  CHECK(fixture.machine.statistics().busy_gpus.live == 0);
+}
+
 TEST_CASE("a call with more copies than a stream queues goes as pieces", "[faults][communicator]") {
   CommunicatorFixture fixture;
   fixture.options.transports = {Transport::staged};
