@@ -88,7 +88,9 @@ inline std::shared_ptr<Model> train(const dp::Communicator& comm, torch::Device 
   dp::TorchReplica replica = dp::replicate(model, comm, settings.replica);
   torch::optim::AdamW optimizer(replica.parameters(), 1e-3);
   const std::string& path = settings.checkpoint;
-  std::uint64_t steps = std::filesystem::exists(path) ? load(path, *model, replica, optimizer) : 0;
+  // Rank 0 answers for all, since a slower rank could find the file that it is about to save.
+  const bool resumes = comm.host_all_gather(std::filesystem::exists(path) ? 1 : 0)[0] != 0;
+  std::uint64_t steps = resumes ? load(path, *model, replica, optimizer) : 0;
   while (steps < settings.steps) {
     const dp::Communicator& ranks = replica.communicator();
     try {
