@@ -5,6 +5,7 @@
 
 #include "dp/communicator.hpp"
 #include "faults/fixture.hpp"
+#include "support/cases.hpp"
 
 namespace dp::test {
 namespace {
@@ -161,7 +162,7 @@ TEST_CASE("a busy GPU condemns no link, and hides none that is slow", "[measurem
 }
 
 TEST_CASE("one busy GPU leaves the choices for short calls as good as they were", "[measurement]") {
-  sim::Description description = sim::preset(GENERATE("gtx1080ti-x2", "nvswitch-x8"));
+  sim::Description description = sim::preset(is_quick() ? "gtx1080ti-x2" : "nvswitch-x8");
   description.seed = GENERATE(range(0, 2));
   const Report idle = TimedFixture(description).report();
   TimedFixture fixture(description, "gpu-busy:1");
