@@ -186,9 +186,9 @@ TEST_CASE("one busy GPU leaves the choices for short calls as good as they were"
   }
 }
 
-TEST_CASE("several busy GPUs leave a clear choice as it is", "[measurement]") {
+TEST_CASE("busy GPUs leave a clear choice as it is", "[measurement]") {
   TimedFixture idle("gtx1080ti-x2", "peer-slow");
-  TimedFixture busy("gtx1080ti-x2", "peer-slow, gpu-busy");
+  TimedFixture busy("gtx1080ti-x2", GENERATE("peer-slow, gpu-busy:1", "peer-slow, gpu-busy"));
   busy.options.measure_budget = 10s;
   CHECK(choices_for_largest(busy.report()) == choices_for_largest(idle.report()));
   CHECK_THAT(busy.report().measurement_summary, ContainsSubstring("busy"));
