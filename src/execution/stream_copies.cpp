@@ -8,9 +8,6 @@
 namespace dp::detail {
 
 void StreamEngine::start_copies() {
-  const auto everywhere = [this](bool own) {
-    return processes_ ? processes_->everywhere(own) : own;
-  };
   const protocol::Layout& layout = limits_.layout;
   const std::vector<int>& ranks = memory_->own_ranks();
   const std::uint64_t bucket = LaunchLimits::bucket_of(engine_->options());
@@ -33,7 +30,8 @@ void StreamEngine::start_copies() {
   // CUDA queues about 1,000 copies on a stream, and a thread that waits for room there cannot make
   // the other ranks' calls.
   if (ranks.size() > 1) limits_.most_copy_steps = 400 / (layout.ranks - 1);
-  if (only_host) limits_.overlapped_copied_above = bucket / 4;
+  if (only_host)
+    limits_.overlapped_copied_above = LaunchLimits::overlap_threshold(engine_->options());
 }
 
 void StreamEngine::launch_copies(int rank, protocol::Launch launch, Queue queue, const char* call) {

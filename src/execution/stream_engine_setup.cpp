@@ -105,10 +105,7 @@ void StreamEngine::set_up() {
   }
   own_queue_ = own_queues_.front();
   if (process_transports_) process_transports_->open(*memory_);
-  limits_.through_host = !transports_->router().mesh();
-  if (processes_) {
-    limits_.through_host = !processes_->everywhere(!limits_.through_host);
-  }
+  limits_.through_host = !everywhere(transports_->router().mesh());
 
   std::string unmeasured = why_unmeasured(options, all.size());
   if (processes_) {
@@ -328,9 +325,6 @@ void StreamEngine::retry_nccl() {
   const std::vector<int>& ranks = memory_->own_ranks();
   const auto all_idle = [&] {
     return std::all_of(ranks.begin(), ranks.end(), [this](int rank) { return is_idle(rank); });
-  };
-  const auto everywhere = [this](bool own) {
-    return processes_ ? processes_->everywhere(own) : own;
   };
   // With several ranks here, each error may have leaked an NCCL.
   if (ranks.size() > 1 && nccl_restarts_ >= most_nccl_restarts) return;

@@ -239,6 +239,7 @@ class StreamEngine::Measurer {
   }
 
   void choose_sizes(CollectiveKind kind) {
+    const Options& options = engine_.engine_->options();
     LaunchLimits& limits = engine_.limits_;
     const bool times_nccl = engine_.nccl_ && (!is_reduction(kind) || limits.nccl_reduces);
     std::vector<Route> routes{Route::kernels};
@@ -256,8 +257,7 @@ class StreamEngine::Measurer {
     const auto of = [&](Route route, std::uint64_t bytes) {
       return times.estimate(kind, route, bytes).value();
     };
-    const std::uint64_t bucket =
-        LaunchLimits::bucket_of(engine_.engine_->options()) * sizeof(protocol::Vector);
+    const std::uint64_t bucket = LaunchLimits::bucket_of(options) * sizeof(protocol::Vector);
     // Down from a bucket, how often a size can be halved while `wins` holds midway.
     const auto halvings_while = [&](bool wins_bucket, auto wins) {
       std::uint8_t count = wins_bucket ? 1 : 0;
@@ -286,10 +286,10 @@ class StreamEngine::Measurer {
     if (times_copies_ && kind == timed_kinds[0]) {
       const double ratio = of(Route::staged, bucket).seconds / of(rival(bucket), bucket).seconds;
       times_copies_ = ratio < hopeless_copies_ratio;
-      const bool asked = engine_.engine_->options().copy_engines;
-      limits.overlapped_copied_above = times_copies_ && (asked || ratio < overlapped_copies_ratio)
-                                           ? bucket / 4 / sizeof(protocol::Vector)
-                                           : 0;
+      limits.overlapped_copied_above =
+          times_copies_ && (options.copy_engines || ratio < overlapped_copies_ratio)
+              ? LaunchLimits::overlap_threshold(options)
+              : 0;
     }
 
     for (const std::uint64_t bytes : sizes) {

@@ -85,6 +85,8 @@ class StreamEngine {
   Device device(int rank) const { return devices_[rank]; }
   /// A rank's number on its machine, which is what the kernels and the private members use.
   int local(int rank) const { return processes_ ? processes_->rank() : rank; }
+  /// Whether `own` holds in every process, all of which must call it.
+  bool everywhere(bool own) const { return processes_ ? processes_->everywhere(own) : own; }
 
   // stream_engine_setup.cpp
   void start(DeviceList own_devices, Options options, ChildProbe child_probe);

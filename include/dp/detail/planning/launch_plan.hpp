@@ -55,6 +55,8 @@ struct LaunchLimits {
   static std::uint64_t bucket_of(const Options& options) {
     return std::max<std::uint64_t>(options.bucket_bytes, 4096) / sizeof(protocol::Vector);
   }
+  /// What overlapped_copied_above is, wherever it is not 0.
+  static std::uint64_t overlap_threshold(const Options& options) { return bucket_of(options) / 4; }
 
   /// The ranks on one GPU run at once, and so must share its `blocks`.
   static LaunchLimits of(const Options& options, const DeviceList& devices,
