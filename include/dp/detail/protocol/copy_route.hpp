@@ -35,7 +35,7 @@ class CopyRoute {
     if (step != 0 && !carries(block_, call_)) return true;
     // The first step writes no output, since the ranks' calls may yet differ.
     if (step == 1 && has(task_.receivers & ~steps_.receivers(), me_)) task_.copy_locally(block_);
-    if (steps_.contributes(me_, step)) contribute(CopySteps::contributed(step));
+    if (steps_.contributes(me_, step)) contribute(step);
     if (steps_.exists(steps_.owned(step)) && !own(steps_.owned(step))) return false;
     if (has(steps_.receivers(), me_) && steps_.exists(steps_.received(step)) &&
         !receive(steps_.received(step))) {

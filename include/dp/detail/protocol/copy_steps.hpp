@@ -37,9 +37,7 @@ class CopySteps {
         length_(call.copy_piece),
         parts_(has_shares(call.kind) ? 1 : layout.ranks),
         chunks_(static_cast<unsigned>(groups_of(std::uint64_t{length_} * parts_, vectors_))),
-        // The root of a broadcast has the data already.
-        receivers_(roles_.receivers &
-                   ~(call.kind == CollectiveKind::broadcast ? roles_.contributors : 0)) {}
+        receivers_(roles_.lacking(call.kind)) {}
 
   /// The last has a kernel and no copies.
   DP_DETAIL_HOST_DEVICE unsigned count() const {
@@ -47,15 +45,14 @@ class CopySteps {
   }
   DP_DETAIL_HOST_DEVICE RankSet receivers() const { return receivers_; }
 
-  // The chunk that a step's kernel works on in each role. It may be none that exists.
-  DP_DETAIL_HOST_DEVICE static unsigned contributed(unsigned step) { return step; }
+  // The kernel of step s contributes chunk s, and owns and receives these. They may not exist.
   DP_DETAIL_HOST_DEVICE unsigned owned(unsigned step) const { return step - owners_delay(); }
   DP_DETAIL_HOST_DEVICE unsigned received(unsigned step) const { return owned(step) - 2; }
   DP_DETAIL_HOST_DEVICE bool exists(unsigned chunk) const { return chunk < chunks_; }
 
   /// Whether that step's kernel leaves pieces for the other owners, or a result for receivers.
   DP_DETAIL_HOST_DEVICE bool contributes(unsigned rank, unsigned step) const {
-    return has(roles_.contributors, rank) && exists(contributed(step));
+    return has(roles_.contributors, rank) && exists(step);
   }
   DP_DETAIL_HOST_DEVICE bool publishes(unsigned rank, unsigned step) const {
     return (receivers_ & ~only(rank)) != 0 && exists(owned(step));

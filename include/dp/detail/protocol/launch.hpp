@@ -77,6 +77,10 @@ struct Roles {
     return {has_output_shares(kind) ? 0 : (from_root ? only(root) : all), all,
             has_input_shares(kind) ? 0 : (to_root ? only(root) : all)};
   }
+  /// The receivers that lack the data, which the root of a broadcast does not.
+  DP_DETAIL_HOST_DEVICE RankSet lacking(CollectiveKind kind) const {
+    return receivers & ~(kind == CollectiveKind::broadcast ? contributors : 0);
+  }
 };
 
 /// Contiguous bytes of an input, and the bytes of an output that stand for them. A collective lays

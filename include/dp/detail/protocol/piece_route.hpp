@@ -28,9 +28,7 @@ class PieceRoute {
         shared_(channel.shared()),
         task_(task),
         me_(channel.rank()),
-        // The root of a broadcast has the data already.
-        receivers_(task.receivers &
-                   ~(task.kind == CollectiveKind::broadcast ? task.contributors : 0)),
+        receivers_(task.lacking(task.kind)),
         shares_pieces_(task.contributors != 0 && task.receivers != 0) {}
 
   /// Call it once the members have met.
