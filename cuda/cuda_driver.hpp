@@ -82,7 +82,7 @@ class CudaDriver final : public Driver, public Inspector, public Sharing {
   Status reduce(Queue queue, const ReduceLaunch& launch) override;
   Status load_protocol(Device device, unsigned& blocks) override;
   Status launch(Queue queue, const protocol::Launch& launch) override;
-  Status burn(Queue queue, Duration time, bool whole) override;
+  Status burn(Queue queue, Duration time) override;
 
   // nccl_loader.cpp and nccl_communicators.cpp
   NcclLibrary load_nccl(const std::string& path) override;

@@ -165,7 +165,7 @@ Status CudaDriver::reduce(Queue queue, const ReduceLaunch& launch) {
                    [&] { return launch_here(kernel, blocks, arguments, queue.stream); });
 }
 
-Status CudaDriver::burn(Queue queue, Duration time, bool whole) {
+Status CudaDriver::burn(Queue queue, Duration time) {
   return on_device(queue.device, [&] {
     int processors = 0;
     if (const cudaError_t error = cudaDeviceGetAttribute(
@@ -174,8 +174,7 @@ Status CudaDriver::burn(Queue queue, Duration time, bool whole) {
     }
     // Enough to fill the arithmetic units, and few enough to leave room for a transfer's kernels.
     const BurnArguments arguments{static_cast<std::uint64_t>(time.count()), nullptr};
-    return launch_here(burn_kernel(), whole ? std::uint64_t{2} * processors : 1, arguments,
-                       queue.stream);
+    return launch_here(burn_kernel(), std::uint64_t{2} * processors, arguments, queue.stream);
   });
 }
 

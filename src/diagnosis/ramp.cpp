@@ -25,7 +25,7 @@ bool run_stage(RampStage& stage, Duration time, const Ramp& ramp, const Options&
   }
   const auto burn = [&](Duration length) {
     for (const Queue& queue : queues) {
-      check(driver, inspector_of(driver).burn(queue, length, true), ramp_call, queue.device);
+      check(driver, inspector_of(driver).burn(queue, length), ramp_call, queue.device);
     }
   };
   const auto drain = [&] {

@@ -117,6 +117,8 @@ class RouteTimer {
     const std::uint64_t unit = executor_.ranks().size() * flat_alignment;
     Series series{kind, {}, stopwatch_.busy_delay(calls_.outputs(), call_)};
     for (const int halvings : sample_halvings) {
+      // On a busy GPU the middle sizes would show only waits, and use up the budget.
+      if (series.delay > 0 && halvings != sample_halvings.front() && halvings > 2) continue;
       const std::uint64_t bytes = std::max((largest_ >> halvings) / unit * unit, unit);
       if (series.rows.empty() || bytes > series.rows.back().bytes) add_row(series, bytes);
     }
@@ -220,16 +222,13 @@ class RouteTimer {
         first[i].ignore_checks();
       }
       row.routes.push_back(route);
-      contenders.push_back({[this, first, &roots] {
+      const auto from_each_root = [this, first, &roots] {
         for (std::size_t i = 0; i < roots.size(); ++i) run(first[i]);
-      }});
+      };
+      contenders.push_back({from_each_root, nullptr, static_cast<int>(roots.size())});
     }
     if (fallback_count() != fallbacks_) throw Stopwatch::Stopped{"memory was short"};
     row.timings = stopwatch_.compare(contenders);
-    for (Timing& each : row.timings) {
-      each.seconds /= static_cast<double>(roots.size());
-      each.doubt /= static_cast<double>(roots.size());
-    }
     return row;
   }
 

@@ -1,8 +1,6 @@
 #include "dp/detail/execution/stopwatch.hpp"
 
 #include <algorithm>
-#include <numeric>
-#include <set>
 
 #include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/allowed_transports.hpp"
@@ -22,8 +20,6 @@ constexpr double hopeless_ratio = 1.5;
 /// An idle GPU runs a tiny kernel in some 10 us, and another program's time slice is milliseconds.
 constexpr Duration longest_idle_launch = std::chrono::microseconds(250);
 constexpr std::size_t busy_samples = 5;
-/// A free waits this long at most for the kernel that fills the time slices.
-constexpr Duration filler_time = std::chrono::milliseconds(10);
 
 double in_seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -56,13 +52,12 @@ bool Stopwatch::any(bool condition) { return slowest(Duration(condition ? 1 : 0)
 
 double Stopwatch::time(const Contender& contender) {
   if (contender.prepare) contender.prepare();
-  fill_slices();
   // This also lines the processes up.
   if (any(driver_.now() - start_ >= executor_.options().measure_budget))
     throw Stopped{"the budget (DP_MEASURE) ran out"};
   const Duration begin = driver_.now();
   contender.run();
-  return in_seconds(slowest(driver_.now() - begin));
+  return in_seconds(slowest(driver_.now() - begin)) / contender.calls;
 }
 
 std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders) {
@@ -74,81 +69,48 @@ std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders)
     }
     for (std::size_t i = 0; i < contenders.size(); ++i) {
       std::vector<double>& own = samples[i];
-      // Two runs that both sat out another program's slice would also agree.
-      if (own.size() >= 2 && own[1] <= settled_ratio * own[0] &&
-          (slice_ == Duration::zero() || own[0] < in_seconds(slice_) / 2)) {
-        continue;
-      }
+      if (own.size() >= 2 && own[1] <= settled_ratio * own[0]) continue;
       if (own.size() >= 3 && own[0] > hopeless_ratio * best) continue;
       const double seconds = time(contenders[i]);
       own.insert(std::upper_bound(own.begin(), own.end(), seconds), seconds);
     }
   }
   std::vector<Timing> timings;
-  // Among time slices, the second best says only how often a run is interrupted.
-  for (const std::vector<double>& own : samples)
-    timings.push_back({own[0], slice_ == Duration::zero() ? own[1] - own[0] : 0});
+  for (const std::vector<double>& own : samples) timings.push_back({own[0], own[1] - own[0]});
   return timings;
 }
 
-Duration Stopwatch::wait_of(int rank, std::byte* memory, const char* call) {
-  const Options& options = executor_.options();
-  const Queue queue =
-      executor_.workspace().stream({PlanStream::Kind::kernels, rank}, 1, call).queue();
-  ReduceLaunch launch;
-  launch.elements = probe_bytes / 2 / sizeof(float);
-  launch.input_count = 1;
-  launch.inputs[0] = memory;
-  launch.output = memory + probe_bytes / 2;
-  std::array<Duration, busy_samples> times{};
-  for (Duration& each : times) {
-    const Duration begin = driver_.now();
-    check(driver_, driver_.reduce(queue, launch), call, queue.device);
-    // After a query that fails the kernel may still run, and so still need its memory.
-    const Status status = poll_for(driver_, options.transfer_timeout, [&] {
-      return pending_unless_fatal(driver_.query_stream(queue));
-    });
-    if (status.pending())
-      give_up(options, call, Failure::hang({queue.device}, options.transfer_timeout));
-    check(driver_, status, call, queue.device);
-    each = driver_.now() - begin;
-  }
-  std::sort(times.begin(), times.end());
-  return times[busy_samples / 2] > longest_idle_launch ? times.back() : Duration::zero();
-}
-
 double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call) {
+  const Options& options = executor_.options();
   Duration worst{};
-  std::set<Device> busy;
-  if (filler_) busy.insert(filler_.get_deleter().device);
-  for (int rank = 0; rank < static_cast<int>(memory.size()); ++rank) {
-    if (busy.count(executor_.ranks()[rank]) != 0) continue;
-    const Duration wait = wait_of(rank, memory[rank].data(), call);
-    if (wait != Duration::zero()) busy.insert(executor_.ranks()[rank]);
-    worst = std::max(worst, wait);
+  for (std::size_t rank = 0; rank < memory.size(); ++rank) {
+    const Queue queue = executor_.workspace()
+                            .stream({PlanStream::Kind::kernels, static_cast<int>(rank)}, 1, call)
+                            .queue();
+    ReduceLaunch launch;
+    launch.elements = probe_bytes / 2 / sizeof(float);
+    launch.input_count = 1;
+    launch.inputs[0] = memory[rank].data();
+    launch.output = memory[rank].data() + probe_bytes / 2;
+    std::array<Duration, busy_samples> times{};
+    for (Duration& each : times) {
+      const Duration begin = driver_.now();
+      check(driver_, driver_.reduce(queue, launch), call, queue.device);
+      // After a query that fails the kernel may still run, and so still need its memory.
+      const Status status = poll_for(driver_, options.transfer_timeout, [&] {
+        return pending_unless_fatal(driver_.query_stream(queue));
+      });
+      if (status.pending())
+        give_up(options, call, Failure::hang({queue.device}, options.transfer_timeout));
+      check(driver_, status, call, queue.device);
+      each = driver_.now() - begin;
+    }
+    std::sort(times.begin(), times.end());
+    if (times[busy_samples / 2] > longest_idle_launch) worst = std::max(worst, times.back());
   }
-  worst = std::max(slowest(worst), slice_);
-  const std::vector<std::size_t> counts =
-      processes_ != nullptr ? processes_->all_gather(busy.size()) : std::vector{busy.size()};
-  const std::size_t count = std::accumulate(counts.begin(), counts.end(), std::size_t{0});
-  if (count == 0) return 0;
-  // The slices of several GPUs seldom coincide, and a filler would count against the cap.
-  if (count > 1 || executor_.options().max_busy_gpus > 0) {
-    several_busy_ = true;
-    return in_seconds(worst);
-  }
-  slice_ = worst;
-  if (!busy.empty() && !filler_) filler_ = make_stream(driver_, *busy.begin(), call);
-  return 0;
-}
-
-/// A program loses the rest of its time slice as soon as it has nothing running, as between any two
-/// runs. The next would then wait for the other program's slice to end.
-void Stopwatch::fill_slices() {
-  if (!filler_) return;
-  const Queue queue{filler_.get_deleter().device, filler_.get()};
-  if (driver_.query_stream(queue).ok())
-    static_cast<void>(inspector_of(driver_).burn(queue, filler_time, false));
+  worst = slowest(worst);
+  was_busy_ = was_busy_ || worst != Duration::zero();
+  return in_seconds(worst);
 }
 
 void Stopwatch::record(CollectiveKind kind, std::uint64_t bytes,
@@ -161,17 +123,8 @@ void Stopwatch::record(CollectiveKind kind, std::uint64_t bytes,
 }
 
 void Stopwatch::finish(const std::string& why_stopped) {
-  if (filler_) {
-    static_cast<void>(poll_for(driver_, executor_.options().transfer_timeout, [this] {
-      return driver_.query_stream({filler_.get_deleter().device, filler_.get()});
-    }));
-  }
   std::string summary = "took " + duration_text(driver_.now() - start_);
-  if (several_busy_) {
-    summary += " while other work kept GPUs busy, so only wide gaps count";
-  } else if (slice_ != Duration::zero()) {
-    summary += " while other work kept a GPU busy";
-  }
+  if (was_busy_) summary += " while other work kept a GPU busy, so only wide gaps count";
   if (!why_stopped.empty())
     summary += "; " + why_stopped + ", so what was not timed keeps the fixed order";
   executor_.monitor().update([&](Report& report) {

@@ -161,19 +161,20 @@ class StreamEngine::Measurer {
 
   /// The time of one call of each.
   std::vector<Timing> compare(const std::vector<Sample>& samples) {
-    int calls = 1;
+    const double wanted = least_sample_seconds + most_calls_in_sample * delay_;
     std::vector<Stopwatch::Contender> contenders;
     for (const Sample& sample : samples) {
-      contenders.push_back({[&] { queue_and_wait(sample, calls); }, [&] { use_links_of(sample); }});
+      const auto times = [&](int calls) {
+        return Stopwatch::Contender{[this, &sample, calls] { queue_and_wait(sample, calls); },
+                                    [this, &sample] { use_links_of(sample); }, calls};
+      };
+      const double once = std::max(stopwatch_.time(times(1)) - delay_, 1e-6);
+      contenders.push_back(times(
+          static_cast<int>(std::min<double>(std::ceil(wanted / once), most_calls_in_sample))));
     }
-    double longest = 0;
-    for (const Stopwatch::Contender& each : contenders)
-      longest = std::max(longest, stopwatch_.time(each));
-    const double wanted = least_sample_seconds + most_calls_in_sample * delay_;
-    calls = static_cast<int>(std::clamp<double>(
-        std::ceil(wanted / std::max(longest - delay_, 1e-6)), 1, most_calls_in_sample));
     std::vector<Timing> timings = stopwatch_.compare(contenders);
-    for (Timing& each : timings) each = {each.seconds / calls, (each.doubt + 2 * delay_) / calls};
+    for (std::size_t i = 0; i < timings.size(); ++i)
+      timings[i].doubt += 2 * delay_ / contenders[i].calls;
     stop_after_failure();
     return timings;
   }

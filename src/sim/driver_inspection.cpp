@@ -44,7 +44,7 @@ CardList SimDriver::cards() {
   return list;
 }
 
-Status SimDriver::burn(Queue queue, Duration time, bool whole) {
+Status SimDriver::burn(Queue queue, Duration time) {
   const char* call = "cudaLaunchKernel";
   const Lock lock(world_.mutex);
   SimStream* stream = nullptr;
@@ -54,7 +54,7 @@ Status SimDriver::burn(Queue queue, Duration time, bool whole) {
   job->latency = time;
   ++world_.statistics.kernel_launches;
   world_.handles.push(*stream, {std::move(job), {}, only(queue.device)});
-  if (whole && time > Duration::zero() && world_.statistics.busy_gpus.live > 2 &&
+  if (time > Duration::zero() && world_.statistics.busy_gpus.live > 2 &&
       world_.faults.trigger_on_gpus(FaultKind::power_cut, every_gpu)) {
     world_.poison(every_gpu, cuda_code::unknown);
   }

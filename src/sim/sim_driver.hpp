@@ -62,7 +62,7 @@ class SimDriver final : public Driver, public Inspector, public Sharing {
   HostFacts host(gsl::span<const Gpu> gpus) override;
   bool was_forked() override;
   CardList cards() override;
-  Status burn(Queue queue, Duration time, bool whole) override;
+  Status burn(Queue queue, Duration time) override;
   std::shared_ptr<Driver> clone() override;
   bool may_hang_or_crash() override;
   bool lost_power() override;

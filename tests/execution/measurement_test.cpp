@@ -1,6 +1,5 @@
 // Routes are chosen by their times on the simulator's clock. The options are the default ones.
 
-#include <cmath>
 #include <sstream>
 
 #include "dp/communicator.hpp"
@@ -161,35 +160,9 @@ TEST_CASE("a busy GPU condemns no link, and hides none that is slow", "[measurem
   CHECK(fixture.log.size() == (slow ? 1 : 0));
 }
 
-TEST_CASE("one busy GPU leaves the choices for short calls as good as they were", "[measurement]") {
-  sim::Description description = sim::preset(is_quick() ? "gtx1080ti-x2" : "nvswitch-x8");
-  description.seed = GENERATE(range(0, 2));
-  const Report idle = TimedFixture(description).report();
-  TimedFixture fixture(description, "gpu-busy:1");
-  fixture.options.measure_budget = 20s;
-  const Report busy = fixture.report();
-  CHECK_THAT(busy.measurement_summary, ContainsSubstring("a GPU busy"));
-  for (const RouteMeasurement& row : busy.measurements) {
-    CAPTURE(row.operation, row.bytes, row.chosen);
-    const auto same = std::find_if(
-        idle.measurements.begin(), idle.measurements.end(),
-        [&](auto& each) { return each.operation == row.operation && each.bytes == row.bytes; });
-    if (same == idle.measurements.end()) continue;
-    const auto time_of = [&](const std::string& route) {
-      double seconds = HUGE_VAL;
-      for (const auto& each : same->times) seconds = each.route == route ? each.seconds : seconds;
-      return seconds;
-    };
-    // A call that takes much of a time slice cannot be timed within one.
-    if (time_of(same->chosen) > 0.5e-3) continue;
-    CHECK(time_of(row.chosen) <= 1.1 * time_of(same->chosen));
-  }
-}
-
 TEST_CASE("busy GPUs leave a clear choice as it is", "[measurement]") {
   TimedFixture idle("gtx1080ti-x2", "peer-slow");
   TimedFixture busy("gtx1080ti-x2", GENERATE("peer-slow, gpu-busy:1", "peer-slow, gpu-busy"));
-  busy.options.measure_budget = 10s;
   CHECK(choices_for_largest(busy.report()) == choices_for_largest(idle.report()));
   CHECK_THAT(busy.report().measurement_summary, ContainsSubstring("busy"));
 }

@@ -92,8 +92,8 @@ class Inspector {
   /// Calls neither CUDA nor NVML, unlike Driver::environment().
   virtual bool was_forked() { return fork_depth() > 0; }
   virtual CardList cards() { return {"dp was built without CUDA", "", "", "", {}}; }
-  /// Enqueues arithmetic that loads the whole GPU, or else one block of it, for about `time`.
-  virtual Status burn(Queue /*queue*/, Duration /*time*/, bool /*whole*/) {
+  /// Enqueues arithmetic that loads the whole GPU for about `time`.
+  virtual Status burn(Queue /*queue*/, Duration /*time*/) {
     return Status::cuda(cuda_code::no_device, "CUDA");
   }
   /// A copy of a simulated machine, as a new process would find it. Null for a real machine.

@@ -24,6 +24,7 @@ class Stopwatch {
   struct Contender {
     std::function<void()> run;
     std::function<void()> prepare = nullptr;  ///< Comes before each run, and is not timed.
+    int calls = 1;                            ///< How many one run makes.
   };
 
   /// The bytes that busy_delay() needs on each rank.
@@ -34,12 +35,12 @@ class Stopwatch {
 
   /// Whether the condition holds in any process.
   bool any(bool condition);
-  /// The seconds of one run, on the slowest rank. Throws Stopped instead if the budget is spent.
+  /// The seconds of a call in one run, on the slowest rank. Throws Stopped instead if the budget is
+  /// spent.
   double time(const Contender& contender);
   /// The best of a few runs of each, which take turns so that a passing disturbance meets them all.
   std::vector<Timing> compare(const std::vector<Contender>& contenders);
-  /// By how long other work may delay even the best of a few runs. That is 0 if no GPU is busy. It
-  /// is also 0 for one, whose time slices the Stopwatch then fills, so that runs fall within them.
+  /// How long a kernel has to wait for the busiest GPU, or 0 if no other work keeps any busy.
   /// `memory` has a buffer on each of the executor's ranks, whose bytes it may change.
   double busy_delay(const std::vector<Memory>& memory, const char* call);
 
@@ -51,18 +52,13 @@ class Stopwatch {
 
  private:
   Duration slowest(Duration own);
-  /// How long a tiny kernel has to wait for that rank's GPU, or 0.
-  Duration wait_of(int rank, std::byte* memory, const char* call);
-  void fill_slices();
 
   Executor& executor_;
   Driver& driver_;
   ProcessGroup* processes_;
   Duration start_;
   std::vector<RouteMeasurement> rows_;
-  Duration slice_{};    // Another program's, if it keeps exactly one GPU busy.
-  OwnedStream filler_;  // On that GPU, if it is this process's.
-  bool several_busy_ = false;
+  bool was_busy_ = false;
 };
 
 }  // namespace dp::detail
