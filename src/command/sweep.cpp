@@ -6,7 +6,6 @@
 #include <random>
 
 #include "command/checked_calls.hpp"
-#include "dp/detail/driver/handles.hpp"
 
 namespace dp::command {
 namespace {
@@ -36,18 +35,13 @@ class Subject {
       ranks_ = {Communicator::from_id(of_all(CommunicatorId::make())[0], rank,
                                       sweep.processes->size(), sweep.devices[rank], options)};
     }
-    for (const Communicator& rank : ranks_) {
-      streams_.push_back(
-          owned_streams_.emplace_back(make_stream(driver(), rank.device(), communicator_call))
-              .get());
-    }
   }
 
   Report report() const { return replicator_ ? replicator_->report() : ranks_[0].report(); }
 
   Measurement measure(SweepRow& row) {
     if (!replicator_) {
-      const CheckedCalls calls(ranks_, streams_, options_, row.operation, row.bytes, sweep_.model,
+      const CheckedCalls calls(ranks_, options_, row.operation, row.bytes, sweep_.model,
                                of_all(std::random_device()())[0]);
       double queueing = 0;
       Measurement cell =
@@ -124,8 +118,6 @@ class Subject {
   const Sweep& sweep_;
   const Options& options_;
   std::optional<Replicator> replicator_;
-  std::vector<OwnedStream> owned_streams_;
-  Streams streams_;
   std::vector<Communicator> ranks_;
 };
 

@@ -1,12 +1,12 @@
 #include "diagnosis/checked_operation.hpp"
 
-#include "dp/detail/values/hash.hpp"
+#include <random>
 
 namespace dp::detail::diagnosis {
 
 CheckedOperation::CheckedOperation(Replicator& r, CollectiveKind kind, std::uint64_t bytes,
                                    bool filled)
-    : devices_(r.devices()), options_(r.options()) {
+    : TestTensors(r.options(), r.size(), std::random_device()()), devices_(r.devices()) {
   const bool same_shapes = kind == CollectiveKind::broadcast || kind == CollectiveKind::all_reduce;
   const int slices = same_shapes || kind == CollectiveKind::reduce ? 1 : r.size();
   const auto count = std::max<std::int64_t>(1, static_cast<std::int64_t>(bytes / 4 / slices));
@@ -14,35 +14,35 @@ CheckedOperation::CheckedOperation(Replicator& r, CollectiveKind kind, std::uint
   const TensorView whole(static_cast<float*>(nullptr), Device::host(), {count * slices});
   constexpr int copied = TestPattern::copied;
   constexpr int summed = TestPattern::summed;
-  const auto on_root = [&](std::vector<TestPattern>& patterns, int content) {
-    return add(patterns, 0, whole, content, 0, slices);
+  const auto on_root = [&](Side side, int content) {
+    return add(side, 0, whole, content, 0, slices);
   };
-  const auto shares = [&](std::vector<TestPattern>& patterns, int content) {
+  const auto shares = [&](Side side, int content) {
     TensorList list;
     for (int rank = 0; rank < r.size(); ++rank)
-      list.push_back(add(patterns, rank, share, content, rank));
+      list.push_back(add(side, rank, share, content, rank));
     return list;
   };
   // One whole array on each rank: its term of a reduction, or else its copy of all the shares.
-  const auto wholes = [&](std::vector<TestPattern>& patterns) {
+  const auto wholes = [&](Side side) {
     TensorList list;
     for (int rank = 0; rank < r.size(); ++rank) {
-      list.push_back(add(patterns, rank, whole, is_reduction(kind) ? rank : copied, 0, slices));
+      list.push_back(add(side, rank, whole, is_reduction(kind) ? rank : copied, 0, slices));
     }
     return list;
   };
   if (same_shapes) {
     prepare(r, kind, {whole});
   } else if (kind == CollectiveKind::scatter) {
-    operation_ = r.prepare_scatter(on_root(inputs_, copied), shares(outputs_, copied));
+    operation_ = r.prepare_scatter(on_root(Side::input, copied), shares(Side::output, copied));
   } else if (kind == CollectiveKind::gather) {
-    operation_ = r.prepare_gather(shares(inputs_, copied), on_root(outputs_, copied));
+    operation_ = r.prepare_gather(shares(Side::input, copied), on_root(Side::output, copied));
   } else if (kind == CollectiveKind::all_gather) {
-    operation_ = r.prepare_all_gather(shares(inputs_, copied), wholes(outputs_));
+    operation_ = r.prepare_all_gather(shares(Side::input, copied), wholes(Side::output));
   } else if (kind == CollectiveKind::reduce) {
-    operation_ = r.prepare_reduce(wholes(inputs_), on_root(outputs_, summed));
+    operation_ = r.prepare_reduce(wholes(Side::input), on_root(Side::output, summed));
   } else {
-    operation_ = r.prepare_reduce_scatter(wholes(inputs_), shares(outputs_, summed));
+    operation_ = r.prepare_reduce_scatter(wholes(Side::input), shares(Side::output, summed));
   }
   bytes_ = whole.bytes();
   if (filled) fill();
@@ -50,7 +50,7 @@ CheckedOperation::CheckedOperation(Replicator& r, CollectiveKind kind, std::uint
 
 CheckedOperation::CheckedOperation(Replicator& r, CollectiveKind kind, const TensorList& model,
                                    bool filled)
-    : devices_(r.devices()), options_(r.options()) {
+    : TestTensors(r.options(), r.size(), std::random_device()()), devices_(r.devices()) {
   prepare(r, kind, model);
   if (filled) fill();
 }
@@ -65,42 +65,20 @@ void CheckedOperation::prepare(Replicator& r, CollectiveKind kind, const TensorL
     bytes_ += model[key].bytes();
     for (int rank = 0; rank < r.size(); ++rank) {
       if (sums || rank == 0) {
-        inputs[rank].push_back(add(inputs_, rank, model[key], sums ? rank : result, key));
+        inputs[rank].push_back(add(Side::input, rank, model[key], sums ? rank : result, key));
       }
-      outputs[rank].push_back(add(outputs_, rank, model[key], result, key));
+      outputs[rank].push_back(add(Side::output, rank, model[key], result, key));
     }
   }
   operation_ =
       sums ? r.prepare_all_reduce(inputs, outputs) : r.prepare_broadcast(inputs[0], outputs);
 }
 
-TensorView CheckedOperation::add(std::vector<TestPattern>& patterns, int rank,
-                                 const TensorView& like, int content, std::uint64_t key,
-                                 int slices) {
-  const Tensor& tensor = tensors_.emplace_back(
-      Tensor::empty(devices_[rank], like.dtype(), like.shape(), options_.backend));
-  const std::uint64_t each = tensor.bytes() / slices;
-  for (int slice = 0; slice < slices; ++slice) {
-    patterns.push_back({devices_[rank], static_cast<std::byte*>(tensor.data()) + slice * each, each,
-                        like.dtype(), hash64(salt_, key + slice), content,
-                        static_cast<int>(devices_.size())});
-  }
+TensorView CheckedOperation::add(Side side, int rank, const TensorView& like, int content,
+                                 std::uint64_t key, int slices) {
+  const Tensor tensor =
+      TestTensors::add(side, devices_[rank], like.dtype(), like.shape(), content, key, slices);
   return static_cast<const TensorView&>(tensor);
-}
-
-void CheckedOperation::fill() const {
-  for (const TestPattern& each : inputs_) write_pattern(each, options_);
-  overwrite_outputs();
-}
-
-void CheckedOperation::overwrite_outputs() const {
-  for (const TestPattern& each : outputs_) overwrite_pattern(each, options_);
-}
-
-std::uint64_t CheckedOperation::wrong_bytes() const {
-  std::uint64_t wrong = 0;
-  for (const TestPattern& each : outputs_) wrong += count_wrong_bytes(each, options_);
-  return wrong;
 }
 
 }  // namespace dp::detail::diagnosis

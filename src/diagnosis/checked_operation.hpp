@@ -1,8 +1,6 @@
 #pragma once
 
 #include <array>
-#include <random>
-#include <vector>
 
 #include "diagnosis/test_pattern.hpp"
 #include "dp/detail/values/collective_kind.hpp"
@@ -18,7 +16,7 @@ inline constexpr std::array<CollectiveKind, 7> all_collectives{
 
 /// A prepared, out-of-place operation that supplies its own tensors and checks its results. The
 /// root is rank 0. Unless `filled`, it leaves the tensors as allocated, and cannot be checked.
-class CheckedOperation {
+class CheckedOperation : public TestTensors {
  public:
   /// Works on float32. `bytes` is rounded down to whole and equal parts, of at least one element.
   CheckedOperation(Replicator& r, CollectiveKind kind, std::uint64_t bytes, bool filled = true);
@@ -26,28 +24,18 @@ class CheckedOperation {
   CheckedOperation(Replicator& r, CollectiveKind kind, const TensorList& model, bool filled = true);
 
   void run() const { operation_.run(); }
-  /// Spoils the outputs, so that only a later run can make them right.
-  void overwrite_outputs() const;
-  std::uint64_t wrong_bytes() const;
   /// The size of the largest array on one rank, which is what nccl-tests calls the size.
   std::uint64_t bytes() const { return bytes_; }
   /// The route that the next run would take, and then its steps.
   std::string plan() const { return operation_.plan(); }
 
  private:
-  /// Allocates a tensor on a rank, as `slices` equal patterns whose seeds count up from `key`.
-  TensorView add(std::vector<TestPattern>& patterns, int rank, const TensorView& like, int content,
-                 std::uint64_t key, int slices = 1);
+  TensorView add(Side side, int rank, const TensorView& like, int content, std::uint64_t key,
+                 int slices = 1);
   void prepare(Replicator& r, CollectiveKind kind, const TensorList& model);
-  void fill() const;
 
   DeviceList devices_;
-  Options options_;
-  std::uint64_t salt_ = std::random_device()();
   std::uint64_t bytes_ = 0;
-  std::vector<Tensor> tensors_;
-  std::vector<TestPattern> inputs_;
-  std::vector<TestPattern> outputs_;
   Operation operation_;
 };
 

@@ -76,13 +76,6 @@ void copy_chunk(const TestPattern& pattern, std::uint64_t at, std::byte* host, b
   drain_queue(driver, queue, options.transfer_timeout);
 }
 
-}  // namespace
-
-bool is_summable(DType dtype) {
-  return dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32 ||
-         dtype == DType::float64;
-}
-
 void write_pattern(const TestPattern& pattern, const Options& options) {
   for (std::uint64_t at = 0; at < pattern.bytes; at += pattern_chunk) {
     copy_chunk(pattern, at, expected_chunk(pattern, at).data(), true, options);
@@ -106,6 +99,41 @@ std::uint64_t count_wrong_bytes(const TestPattern& pattern, const Options& optio
     if (std::memcmp(found.data(), expected.data(), found.size()) == 0) continue;
     for (std::size_t i = 0; i < found.size(); ++i) wrong += found[i] != expected[i] ? 1 : 0;
   }
+  return wrong;
+}
+
+}  // namespace
+
+bool is_summable(DType dtype) {
+  return dtype == DType::float16 || dtype == DType::bfloat16 || dtype == DType::float32 ||
+         dtype == DType::float64;
+}
+
+Tensor TestTensors::add(Side side, Device device, DType dtype, const Shape& shape, int content,
+                        std::uint64_t key, int slices) {
+  const Tensor& tensor =
+      tensors_.emplace_back(Tensor::empty(device, dtype, shape, options_.backend));
+  const std::uint64_t each = tensor.bytes() / slices;
+  for (int slice = 0; slice < slices; ++slice) {
+    (side == Side::input ? inputs_ : outputs_)
+        .push_back({device, static_cast<std::byte*>(tensor.data()) + slice * each, each, dtype,
+                    hash64(salt_, key + slice), content, ranks_});
+  }
+  return tensor;
+}
+
+void TestTensors::fill() const {
+  for (const TestPattern& each : inputs_) write_pattern(each, options_);
+  overwrite_outputs();
+}
+
+void TestTensors::overwrite_outputs() const {
+  for (const TestPattern& each : outputs_) overwrite_pattern(each, options_);
+}
+
+std::uint64_t TestTensors::wrong_bytes() const {
+  std::uint64_t wrong = 0;
+  for (const TestPattern& each : outputs_) wrong += count_wrong_bytes(each, options_);
   return wrong;
 }
 
