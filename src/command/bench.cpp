@@ -343,8 +343,6 @@ int run_bench(Common common, const BenchArguments& arguments) {
     common.devices.resize(*arguments.gpus);
     std::iota(common.devices.begin(), common.devices.end(), 0);
   }
-  // Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
-  if (arguments.mode == Mode::stream) ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   Target target(common);
   Sweep sweep = sweep_for(arguments, target);
   std::optional<OutputFile> plot;

@@ -157,19 +157,20 @@ struct StatusArguments {
 };
 int run_status(const Common& common, const StatusArguments& arguments);
 
-struct TopoArguments {
-  bool dot = false;
-  CollectiveKind operation = CollectiveKind::broadcast;
-  std::uint64_t bytes = std::uint64_t{8} << 20;
-};
-int run_topo(const Common& common, const TopoArguments& arguments);
-
-/// Whether a Replicator is timed, or a Communicator in one process or in one for each rank.
+/// Whether a Replicator is used, or a Communicator in one process or in one for each rank.
 enum class Mode : std::uint8_t { blocking, stream, processes };
 inline constexpr std::array all_modes{Mode::blocking, Mode::stream, Mode::processes};
 constexpr std::string_view mode_name(Mode mode) {
   return std::array{"blocking", "stream", "processes"}.at(static_cast<std::size_t>(mode));
 }
+
+struct TopoArguments {
+  bool dot = false;
+  Mode mode = Mode::blocking;
+  CollectiveKind operation = CollectiveKind::broadcast;
+  std::uint64_t bytes = std::uint64_t{8} << 20;
+};
+int run_topo(const Common& common, const TopoArguments& arguments);
 
 struct BenchArguments {
   Mode mode = Mode::blocking;

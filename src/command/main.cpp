@@ -181,6 +181,13 @@ void add_commands(CLI::App& app, Arguments& a) {
           },
           "The operation to route. Default: broadcast")
       ->type_name("NAME");
+  topo.add_option_function<std::string>(
+          "--mode",
+          [&a](const std::string& text) {
+            a.topo.mode = named("--mode", text, std::array{Mode::blocking, Mode::stream});
+          },
+          "blocking shows a Replicator's routes, and stream a Communicator's. Default: blocking")
+      ->type_name("NAME");
   add_size(topo, "--size", a.topo.bytes, "Its size. Default: 8M");
 
   CLI::App& bench = add_command(app, "bench", "Time every operation on every transport", a.common);
@@ -251,6 +258,9 @@ int dispatch(const std::string& name, const Arguments& a) {
   if (name == "run") run_protected(a.common, a.run);
   // The others start NCCL in this process. Its log goes to stdout, and would spoil JSON and DOT.
   ::setenv("NCCL_DEBUG_FILE", "/dev/stderr", 0);
+  // Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
+  if (a.topo.mode == Mode::stream || a.bench.mode == Mode::stream)
+    ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 0);
   if (name == "topo") return run_topo(a.common, a.topo);
   if (name == "bench") return run_bench(a.common, a.bench);
   return run_stress(a.common, a.stress);

@@ -2,6 +2,7 @@
 #include <iomanip>
 #include <iostream>
 
+#include "command/checked_calls.hpp"
 #include "command/command.hpp"
 #include "dp/detail/values/setting_warnings.hpp"
 #include "dp/devices.hpp"
@@ -88,8 +89,18 @@ void print_measurements(const Report& report, const std::string& operation) {
   constexpr std::size_t width = 8;
   std::cout << wrapped("timing  ", report.measurement_summary);
   std::vector<RouteMeasurement> sizes;
-  std::copy_if(report.measurements.begin(), report.measurements.end(), std::back_inserter(sizes),
-               [&](const RouteMeasurement& each) { return each.operation == operation; });
+  for (const RouteMeasurement& row : report.measurements) {
+    // A Communicator's choice of links holds for every operation.
+    if (row.times.front().route == "pieces over links") {
+      std::vector<std::string> times;
+      for (const auto& [route, seconds] : row.times)
+        times.push_back(route + ' ' + decimal(seconds * 1e6, 0) + (route == row.chosen ? "*" : ""));
+      std::cout << wrapped("links   ", "microseconds for an all_reduce of " +
+                                           bytes_text(row.bytes) + ": " + joined(times));
+    } else if (row.operation == operation) {
+      sizes.push_back(row);
+    }
+  }
   if (sizes.empty()) return;
   std::cout << '\n'
             << operation << " in " << (report.simulated ? "modelled " : "")
@@ -202,6 +213,29 @@ Json topo_json(const Target& target, const Report& report, const std::string& ro
   return body;
 }
 
+struct Routed {
+  Report report;
+  std::string route;
+};
+
+Routed route_blocking(const DeviceList& devices, const Options& options,
+                      const TopoArguments& arguments) {
+  Replicator replicator(devices, options);
+  const std::string plan =
+      CheckedOperation(replicator, arguments.operation, arguments.bytes, false).plan();
+  const std::size_t start = plan.find(' ') + 1;
+  return {replicator.report(), plan.substr(start, plan.find('\n') - start)};
+}
+
+/// A Communicator names a call's route only once it has queued the call.
+Routed route_on_streams(const DeviceList& devices, const Options& options,
+                        const TopoArguments& arguments) {
+  const std::vector<Communicator> ranks = Communicator::all(devices, options);
+  CheckedCalls(ranks, options, arguments.operation, arguments.bytes, {}, 0).run(1);
+  const Report report = ranks[0].report();
+  return {report, report.last_route};
+}
+
 }  // namespace
 
 int run_topo(const Common& common, const TopoArguments& arguments) {
@@ -217,15 +251,12 @@ int run_topo(const Common& common, const TopoArguments& arguments) {
   options.journal.clear();
   // The checks are part of what a program's calls cost, and so bear on their routes.
   options.verify_every = Options().verify_every;
-  Replicator replicator(devices, options);
-  const std::string plan =
-      CheckedOperation(replicator, arguments.operation, arguments.bytes, false).plan();
-  const std::size_t start = plan.find(' ') + 1;
-  const std::string route = plan.substr(start, plan.find('\n') - start);
+  const auto [report, route] = arguments.mode == Mode::stream
+                                   ? route_on_streams(devices, options, arguments)
+                                   : route_blocking(devices, options, arguments);
   const std::string operation =
       std::string(name_of(arguments.operation)) + " of " + bytes_text(arguments.bytes);
 
-  const Report report = replicator.report();
   if (common.json) {
     target.print_json("topo", topo_json(target, report, route, arguments));
   } else if (arguments.dot) {
