@@ -98,6 +98,7 @@ void add_stress_error(const CheckContext& c, const JournalRecord& record) {
     finding.remedy = "Give dp explain the output of dmesg.";
   } else if (known.front().finding.id == "bad-link") {
     advise_on_links(c, finding, record.devices);
+    finding.remedy.insert(0, remedy_of("bad-link") + " ");
   } else {
     advise(finding, known.front().finding.id);
   }

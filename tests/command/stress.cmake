@@ -41,6 +41,7 @@ foreach(case "peer-hang:0-1@3;made no progress;IOMMU" "device-lost:1@3;error 999
 endforeach()
 dp(2 stress --simulate k80-x4 --fault peer-hang:0-1@20 --journal hang.journal)
 dp(1 doctor --simulate k80-x4 --journal hang.journal)
+says(out "dp run -- PROGRAM")
 says(out "a peer copy from GPU 0 to GPU 1 made no progress")
 lacks(out "went down|restarted|power supply")
 
