@@ -152,8 +152,7 @@ class RouteTimer {
     for (const Series& series : all_) {
       for (const Row& row : series.rows) {
         for (std::size_t i = 0; i < row.routes.size(); ++i) {
-          times.add(series.kind, row.routes[i], row.bytes,
-                    {row.timings[i].seconds, row.timings[i].doubt + series.delay});
+          times.add(series.kind, row.routes[i], row.bytes, {row.timings[i].seconds, series.delay});
         }
       }
     }

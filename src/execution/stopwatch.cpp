@@ -76,7 +76,7 @@ std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders)
     }
   }
   std::vector<Timing> timings;
-  for (const std::vector<double>& own : samples) timings.push_back({own[0], own[1] - own[0]});
+  for (const std::vector<double>& own : samples) timings.push_back({own[1]});
   return timings;
 }
 

@@ -174,7 +174,7 @@ class StreamEngine::Measurer {
     }
     std::vector<Timing> timings = stopwatch_.compare(contenders);
     for (std::size_t i = 0; i < timings.size(); ++i)
-      timings[i].doubt += 2 * delay_ / contenders[i].calls;
+      timings[i].doubt = 2 * delay_ / contenders[i].calls;
     stop_after_failure();
     return timings;
   }

@@ -3,6 +3,8 @@
 #include <sstream>
 
 #include "dp/communicator.hpp"
+#include "dp/detail/execution/engine.hpp"
+#include "dp/detail/execution/stopwatch.hpp"
 #include "faults/fixture.hpp"
 #include "support/cases.hpp"
 
@@ -158,6 +160,30 @@ TEST_CASE("a busy GPU condemns no link, and hides none that is slow", "[measurem
   fixture.options.transports = p2p_and_staged();
   CHECK(bypassed_links(fixture.report()) == (slow ? "1-2" : ""));
   CHECK(fixture.log.size() == (slow ? 1 : 0));
+}
+
+TEST_CASE("a busy GPU leaves small reductions with the kernels", "[measurement]") {
+  TimedFixture fixture(GENERATE("gtx1080ti-x2", "rtx2080ti-x4"), "gpu-busy:1");
+  for (const std::int64_t elements : {1 << 10, 1 << 12, 1 << 14}) {
+    CAPTURE(elements);
+    fixture.run({Op::all_reduce, {{DType::float32, {elements}}}});
+    CHECK_THAT(fixture.report().last_route, ContainsSubstring("kernels"));
+  }
+}
+
+TEST_CASE("one lucky run does not keep a route that is usually slower", "[measurement]") {
+  const TimedFixture fixture("gtx1080ti-x2");
+  const auto engine = detail::Engine::start(fixture.machine.devices(), fixture.options);
+  detail::Driver& driver = engine->driver();
+  const auto spend = [&](Duration time) {
+    const Duration since = driver.now();
+    while (driver.now() < since + time) driver.pause(since, since + time);
+  };
+  int runs = 0;
+  const std::vector<detail::Timing> timings =
+      detail::Stopwatch(engine->executor(), nullptr, {})
+          .compare({{[&] { spend(++runs == 2 ? 10ms : 30ms); }}, {[&] { spend(15ms); }}});
+  CHECK(detail::fastest_of(timings) == 1);
 }
 
 TEST_CASE("busy GPUs leave a clear choice as it is", "[measurement]") {

@@ -38,7 +38,8 @@ class Stopwatch {
   /// The seconds of a call in one run, on the slowest rank. Throws Stopped instead if the budget is
   /// spent.
   double time(const Contender& contender);
-  /// The best of a few runs of each, which take turns so that a passing disturbance meets them all.
+  /// The second best of a few runs of each, since a route whose runs vary is seldom as fast as its
+  /// best. They take turns, so that a passing disturbance meets them all.
   std::vector<Timing> compare(const std::vector<Contender>& contenders);
   /// How long a kernel has to wait for the busiest GPU, or 0 if no other work keeps any busy.
   /// `memory` has a buffer on each of the executor's ranks, whose bytes it may change.

@@ -28,11 +28,12 @@ constexpr std::string_view name_of(Route route) {
 /// How long something takes.
 struct Timing {
   double seconds = 0;
-  double doubt = 0;  ///< By how many seconds noise or other work may have falsified that.
+  double doubt = 0;  ///< By how many seconds other work may have falsified that.
 
-  /// A near tie leaves things as they are, so that most runs make the same choice. The other's
-  /// doubt does not count, since a route whose runs vary is seldom as fast as its best.
-  bool clearly_beats(const Timing& other) const { return seconds + doubt < 0.96 * other.seconds; }
+  /// A near tie leaves things as they are, so that most runs make the same choice.
+  bool clearly_beats(const Timing& other) const {
+    return seconds + std::max(doubt, other.doubt) < 0.96 * other.seconds;
+  }
 };
 
 /// The position of the fastest. The first is what dp does without a measurement, and it stays
