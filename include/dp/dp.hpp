@@ -1,6 +1,6 @@
 #pragma once
 
-// Everything but the simulator (dp/sim.hpp), DLPack (dp/dlpack.hpp) and LibTorch (dp/torch.hpp).
+// Everything but the simulator and the adapters: sim.hpp, dlpack.hpp, mpi.hpp and torch.hpp.
 
 #include "dp/communicator.hpp"
 #include "dp/devices.hpp"
