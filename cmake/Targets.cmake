@@ -7,6 +7,10 @@ endmacro()
 
 function(dp_add_warnings target)
   set(cxx -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    # It takes an element of a temporary span for a part of that span.
+    list(APPEND cxx -Wno-dangling-reference)
+  endif()
   # The host code that nvcc generates does not pass the stricter set.
   set(cuda -Xcompiler=-Wall,-Wextra -Wno-deprecated-gpu-targets)
   if(DP_WERROR)
