@@ -12,6 +12,8 @@ namespace {
 constexpr std::uint64_t least_measured_bucket = std::uint64_t{1} << 20;
 
 constexpr std::size_t most_rounds = 7;
+/// Beside other work, runs seldom agree, and more of them would only use up the budget.
+constexpr std::size_t most_busy_rounds = 3;
 /// A route needs no more runs once its best two are this close.
 constexpr double settled_ratio = 1.02;
 /// Nor if its third run still takes this many times as long as another route's best.
@@ -62,7 +64,7 @@ double Stopwatch::time(const Contender& contender) {
 
 std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders) {
   std::vector<std::vector<double>> samples(contenders.size());  // Each in rising order.
-  for (std::size_t round = 0; round < most_rounds; ++round) {
+  for (std::size_t round = 0; round < (was_busy_ ? most_busy_rounds : most_rounds); ++round) {
     double best = 0;
     for (const std::vector<double>& own : samples) {
       if (!own.empty() && (best == 0 || own[0] < best)) best = own[0];

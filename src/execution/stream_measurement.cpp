@@ -22,7 +22,8 @@ constexpr std::array timed_kinds{CollectiveKind::all_reduce, CollectiveKind::bro
 /// A sample has so many calls in a row that it lasts this long, since later calls are queued while
 /// earlier ones run. On a busy GPU it also has to last many time slices.
 constexpr double least_sample_seconds = 0.5e-3;
-constexpr int most_calls_in_sample = 16;
+constexpr int least_waits_in_sample = 16;
+constexpr int most_calls_in_sample = 32;
 /// A link that takes this many times as long as the median one gets a closer look.
 constexpr double suspect_ratio = 1.2;
 /// Copy engines that take this many times as long over an all-reduce are of no use for any call.
@@ -161,7 +162,7 @@ class StreamEngine::Measurer {
 
   /// The time of one call of each.
   std::vector<Timing> compare(const std::vector<Sample>& samples) {
-    const double wanted = least_sample_seconds + most_calls_in_sample * delay_;
+    const double wanted = least_sample_seconds + least_waits_in_sample * delay_;
     std::vector<Stopwatch::Contender> contenders;
     for (const Sample& sample : samples) {
       const auto times = [&](int calls) {
