@@ -42,6 +42,15 @@ Value named(const char* option, const std::string& text, const std::array<Value,
 }
 
 template <class Value, std::size_t Count>
+void add_name(CLI::App& app, const char* option, Value& chosen,
+              const std::array<Value, Count>& values, const char* help) {
+  const auto take = [option, &chosen, values](const std::string& text) {
+    chosen = named(option, text, values);
+  };
+  app.add_option_function<std::string>(option, take, help)->type_name("NAME");
+}
+
+template <class Value, std::size_t Count>
 void add_names(CLI::App& app, const char* option, std::vector<Value>& chosen,
                const std::array<Value, Count>& values, const char* help) {
   const auto take = [option, &chosen, &values](const std::vector<std::string>& texts) {
@@ -174,30 +183,16 @@ void add_commands(CLI::App& app, Arguments& a) {
 
   CLI::App& topo = add_command(app, "topo", "Show the links, peer slots and a route", a.common);
   topo.add_flag("--dot", a.topo.dot, "Print a graph for Graphviz")->excludes("--json");
-  topo.add_option_function<std::string>(
-          "--op",
-          [&a](const std::string& text) {
-            a.topo.operation = named("--op", text, all_collectives);
-          },
-          "The operation to route. Default: broadcast")
-      ->type_name("NAME");
-  topo.add_option_function<std::string>(
-          "--mode",
-          [&a](const std::string& text) {
-            a.topo.mode = named("--mode", text, std::array{Mode::blocking, Mode::stream});
-          },
-          "blocking shows a Replicator's routes, and stream a Communicator's. Default: blocking")
-      ->type_name("NAME");
+  add_name(topo, "--op", a.topo.operation, all_collectives,
+           "The operation to route. Default: broadcast");
+  add_name(topo, "--mode", a.topo.mode, std::array{Mode::blocking, Mode::stream},
+           "blocking shows a Replicator's routes, and stream a Communicator's. Default: blocking");
   add_size(topo, "--size", a.topo.bytes, "Its size. Default: 8M");
 
   CLI::App& bench = add_command(app, "bench", "Time every operation on every transport", a.common);
-  bench
-      .add_option_function<std::string>(
-          "--mode",
-          [&a](const std::string& text) { a.bench.mode = named("--mode", text, all_modes); },
-          "blocking waits for each call of a Replicator, stream queues a Communicator's back "
-          "to back, and processes does that in a process for each rank. Default: blocking")
-      ->type_name("NAME");
+  add_name(bench, "--mode", a.bench.mode, all_modes,
+           "blocking waits for each call of a Replicator, stream queues a Communicator's back "
+           "to back, and processes does that in a process for each rank. Default: blocking");
   CLI::Option* least =
       add_size(bench, "-b,--minbytes", a.bench.least, "The first size. Default: 1K");
   CLI::Option* most =
