@@ -160,18 +160,20 @@ class StreamEngine::Measurer {
     static_cast<void>(engine_.await_own_queues(limit()));
   }
 
+  /// The sample must outlive it.
+  Stopwatch::Contender contender(const Sample& sample, int calls) {
+    return {[this, &sample, calls] { queue_and_wait(sample, calls); },
+            [this, &sample] { use_links_of(sample); }, calls};
+  }
+
   /// The time of one call of each.
   std::vector<Timing> compare(const std::vector<Sample>& samples) {
     const double wanted = least_sample_seconds + least_waits_in_sample * delay_;
     std::vector<Stopwatch::Contender> contenders;
     for (const Sample& sample : samples) {
-      const auto times = [&](int calls) {
-        return Stopwatch::Contender{[this, &sample, calls] { queue_and_wait(sample, calls); },
-                                    [this, &sample] { use_links_of(sample); }, calls};
-      };
-      const double once = std::max(stopwatch_.time(times(1)) - delay_, 1e-6);
-      contenders.push_back(times(
-          static_cast<int>(std::min<double>(std::ceil(wanted / once), most_calls_in_sample))));
+      const double once = std::max(stopwatch_.time(contender(sample, 1)) - delay_, 1e-6);
+      const double calls = std::min<double>(std::ceil(wanted / once), most_calls_in_sample);
+      contenders.push_back(contender(sample, static_cast<int>(calls)));
     }
     std::vector<Timing> timings = stopwatch_.compare(contenders);
     for (std::size_t i = 0; i < timings.size(); ++i)
@@ -206,8 +208,7 @@ class StreamEngine::Measurer {
     if (times.size() < 2) return slow;
     for (auto& [seconds, pair] : times) {
       const Sample sample = exchange(pair, largest_ / 8, unused_);
-      const Stopwatch::Contender once{[&] { queue_and_wait(sample, 1); },
-                                      [&] { use_links_of(sample); }};
+      const Stopwatch::Contender once = contender(sample, 1);
       seconds = std::min(stopwatch_.time(once), stopwatch_.time(once));
     }
     std::sort(times.begin(), times.end());
