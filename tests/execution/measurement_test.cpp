@@ -6,7 +6,6 @@
 #include "dp/detail/execution/engine.hpp"
 #include "dp/detail/execution/stopwatch.hpp"
 #include "faults/fixture.hpp"
-#include "support/cases.hpp"
 
 namespace dp::test {
 namespace {
