@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "dp/communicator.hpp"
 #include "dp/detail/api/make_collective.hpp"
@@ -15,8 +16,28 @@ using detail::CollectiveKind;
 constexpr double choice_allowance = 1.1;
 
 /// One kind and size of call. dp measures none of the sizes here, so it has to estimate.
-using CallKey = std::pair<CollectiveKind, std::uint64_t>;
+struct CallKey {
+  CollectiveKind kind;
+  std::uint64_t bytes;
+  int root;
+
+  friend bool operator<(const CallKey& a, const CallKey& b) {
+    return std::tie(a.kind, a.bytes, a.root) < std::tie(b.kind, b.bytes, b.root);
+  }
+};
 using CallTimes = std::map<CallKey, double>;
+
+/// A broadcast comes from both ends of the slow link, and from a third GPU.
+std::vector<CallKey> calls_of(std::initializer_list<CollectiveKind> kinds,
+                              gsl::span<const std::uint64_t> sizes, int gpus) {
+  std::vector<CallKey> calls;
+  for (const CollectiveKind kind : kinds) {
+    for (int root = 0; root < (kind == CollectiveKind::broadcast ? std::min(gpus, 3) : 1); ++root) {
+      for (const std::uint64_t bytes : sizes) calls.push_back({kind, bytes, root});
+    }
+  }
+  return calls;
+}
 
 struct Impairment {
   std::string preset;
@@ -64,10 +85,10 @@ class CallTensors {
   }
 
   TensorList inputs(CallKey key) const {
-    return views(inputs_, key.second, key.first == CollectiveKind::all_gather);
+    return views(inputs_, key.bytes, key.kind == CollectiveKind::all_gather);
   }
   TensorList outputs(CallKey key) const {
-    return views(outputs_, key.second, key.first == CollectiveKind::reduce_scatter);
+    return views(outputs_, key.bytes, key.kind == CollectiveKind::reduce_scatter);
   }
 
  private:
@@ -105,26 +126,26 @@ CallTimes blocking_times(const Impairment& impairment, std::optional<Transport> 
   const auto engine = detail::Engine::start(machine.devices(), options_with(machine, first));
   const CallTensors tensors(machine, sizes.back(), 0);
   CallTimes times;
-  for (const CollectiveKind kind : {CollectiveKind::broadcast, CollectiveKind::all_gather,
-                                    CollectiveKind::all_reduce, CollectiveKind::reduce_scatter}) {
-    for (const std::uint64_t bytes : sizes) {
-      const TensorList inputs = tensors.inputs({kind, bytes});
-      const TensorList outputs = tensors.outputs({kind, bytes});
-      detail::Call call;
-      call.kind = kind;
-      call.inputs = kind == CollectiveKind::broadcast ? detail::Tensors(inputs[0]) : inputs;
-      call.outputs = outputs;
-      detail::Engine::Prepared prepared{make_collective(detail::CallContext(*engine), call)};
-      engine->prepare(prepared);
-      detail::Executable& checked = prepared.cached.back().executable;
-      checked.ignore_checks();
-      times[{kind, bytes}] = second_run_seconds(machine, [&] {
-        const detail::Monitor::Scope scope(
-            engine->driver(),
-            checked.plan().by_kernels ? detail::Phase::setup : detail::Phase::timing, "benchmark");
-        engine->run(prepared);
-      });
-    }
+  for (const CallKey& key : calls_of({CollectiveKind::broadcast, CollectiveKind::all_gather,
+                                      CollectiveKind::all_reduce, CollectiveKind::reduce_scatter},
+                                     sizes, machine.gpu_count())) {
+    const TensorList inputs = tensors.inputs(key);
+    const TensorList outputs = tensors.outputs(key);
+    detail::Call call;
+    call.kind = key.kind;
+    call.inputs =
+        key.kind == CollectiveKind::broadcast ? detail::Tensors(inputs[key.root]) : inputs;
+    call.outputs = outputs;
+    detail::Engine::Prepared prepared{make_collective(detail::CallContext(*engine), call)};
+    engine->prepare(prepared);
+    detail::Executable& checked = prepared.cached.back().executable;
+    checked.ignore_checks();
+    times[key] = second_run_seconds(machine, [&] {
+      const detail::Monitor::Scope scope(
+          engine->driver(),
+          checked.plan().by_kernels ? detail::Phase::setup : detail::Phase::timing, "benchmark");
+      engine->run(prepared);
+    });
   }
   require_no_fallback(engine->report());
   return times;
@@ -138,18 +159,17 @@ CallTimes stream_times(const Impairment& impairment, std::optional<Transport> fi
       Communicator::all(machine.devices(), options_with(machine, first));
   const CallTensors tensors(machine, sizes.back(), sizes.back());
   CallTimes times;
-  for (const CollectiveKind kind : {CollectiveKind::broadcast, CollectiveKind::all_reduce}) {
-    for (const std::uint64_t bytes : sizes) {
-      const TensorList inputs = tensors.inputs({kind, bytes});
-      times[{kind, bytes}] = second_run_seconds(machine, [&] {
-        for (const Communicator& each : handles) {
-          const TensorView& tensor = inputs[each.rank()];
-          kind == CollectiveKind::broadcast ? each.broadcast(tensor, 0)
-                                            : each.all_reduce(tensor, Reduction::sum);
-        }
-        for (const Communicator& each : handles) each.synchronize();
-      });
-    }
+  for (const CallKey& key : calls_of({CollectiveKind::broadcast, CollectiveKind::all_reduce}, sizes,
+                                     machine.gpu_count())) {
+    const TensorList inputs = tensors.inputs(key);
+    times[key] = second_run_seconds(machine, [&] {
+      for (const Communicator& each : handles) {
+        const TensorView& tensor = inputs[each.rank()];
+        key.kind == CollectiveKind::broadcast ? each.broadcast(tensor, key.root)
+                                              : each.all_reduce(tensor, Reduction::sum);
+      }
+      for (const Communicator& each : handles) each.synchronize();
+    });
   }
   require_no_fallback(handles[0].report());
   return times;
@@ -177,8 +197,11 @@ Result judge_choice(const std::string& calls, const Impairment& impairment,
                   forced * 1e6,
                   choice_allowance * forced * 1e6,
                   figure(ratio(*worst)) + " x " + std::string(to_string(transport)) + ", " +
-                      std::string(name_of(worst->first.first)) + " of " +
-                      std::to_string(worst->first.second >> 10) + " KiB"};
+                      std::string(name_of(worst->first.kind)) + " of " +
+                      std::to_string(worst->first.bytes >> 10) + " KiB" +
+                      (worst->first.kind == CollectiveKind::broadcast
+                           ? " from " + std::to_string(worst->first.root)
+                           : "")};
   return {worst->second * 1e6, {{"modelled_best_forced", forced * 1e6}}, {line}};
 }
 

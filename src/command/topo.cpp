@@ -90,14 +90,17 @@ void print_measurements(const Report& report, const std::string& operation) {
   std::cout << wrapped("timing  ", report.measurement_summary);
   std::vector<RouteMeasurement> sizes;
   for (const RouteMeasurement& row : report.measurements) {
-    // A Communicator's choice of links holds for every operation.
-    if (row.times.front().route == "pieces over links") {
+    // A Communicator's choices of links are named in several words. All build on all_reduce's.
+    if (row.chosen.find(' ') != std::string::npos) {
+      if (row.operation != operation && &row != report.measurements.data()) continue;
       std::vector<std::string> times;
       for (const auto& [route, seconds] : row.times)
         times.push_back(route + ' ' + decimal(seconds * 1e6, 0) + (route == row.chosen ? "*" : ""));
-      std::cout << wrapped("links   ", "microseconds for an all_reduce of " +
+      std::cout << wrapped("links   ", "microseconds for " + row.operation + " of " +
                                            bytes_text(row.bytes) + ": " + joined(times));
-    } else if (row.operation == operation) {
+    } else if (row.operation == operation && row.root.value_or(0) == 0) {
+      // The call that is shown has root 0, whose own rows come after the general ones.
+      if (!sizes.empty() && sizes.back().root != row.root) sizes.clear();
       sizes.push_back(row);
     }
   }
@@ -208,6 +211,7 @@ Json topo_json(const Target& target, const Report& report, const std::string& ro
     for (const RouteMeasurement::Time& time : row.times)
       entry["seconds"][time.route] = time.seconds;
     entry["chosen"] = row.chosen;
+    if (row.root) entry["root"] = *row.root;
   }
   body["fallbacks"] = fallbacks_json(report.fallbacks);
   return body;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <set>
 
 #include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/stopwatch.hpp"
@@ -15,16 +14,15 @@ constexpr std::array measured_kinds{CollectiveKind::all_reduce, CollectiveKind::
                                     CollectiveKind::all_gather, CollectiveKind::reduce_scatter,
                                     CollectiveKind::reduce,     CollectiveKind::scatter,
                                     CollectiveKind::gather};
+constexpr std::size_t common_kinds = 4;
 constexpr std::uint64_t largest_sample = std::uint64_t{32} << 20;
 /// The sizes are the largest, halved so many times. They lie closer where algorithms change.
 constexpr std::array sample_halvings{13, 9, 7, 6, 5, 4, 2, 0};
-/// An extra sample has the largest tensor so many times, which takes no more memory.
-constexpr int tensors_in_extra_sample = 8;
-/// A route is bound by its rate, and not by launches, once four times the size takes so many times
-/// as long.
-constexpr double rate_bound_ratio = 3.6;
-/// If it then takes this many times as long as another, larger samples would only use up the
-/// budget.
+/// An extra sample is so many times the largest. It repeats tensors, and so takes no more memory.
+constexpr int extra_growth = 8;
+/// A route's time is in proportion to the size once four times that takes so many times as long.
+constexpr double proportional_ratio = 3.6;
+/// A route that takes this many times as long as another needs no exact figure.
 constexpr double outrun_ratio = 2;
 
 struct RouteFailed {
@@ -47,18 +45,20 @@ class SampleCalls {
 
   const std::vector<Memory>& outputs() const { return outputs_; }
 
-  /// `bytes` counts the larger side, and gives each rank a share of whole elements. Beyond the size
-  /// of the buffers it is a multiple of that.
+  /// `bytes` counts the larger side, and may exceed the buffers.
   Collective make(CollectiveKind kind, std::uint64_t bytes, int root) {
     Collective made{kind, call_, operation_};
     made.local.resize(is_reduction(kind) || kind == CollectiveKind::broadcast ? 0 : ranks());
-    const std::uint64_t tensors = divide_up(bytes, inputs_[0].bytes());
-    const bool whole = !protocol::has_shares(kind);
-    const std::uint64_t share = bytes / tensors / (whole ? 1 : ranks());
-    for (int part = 0; part < (whole ? 1 : ranks()); ++part) {
+    // Shares overlap rather than be cut into more tensors, each of which would cost launches.
+    const int parts = protocol::has_shares(kind) ? ranks() : 1;
+    const std::uint64_t room = inputs_[0].bytes();
+    const std::uint64_t tensors = divide_up(bytes / parts, room);
+    const std::uint64_t share = bytes / parts / tensors / flat_alignment * flat_alignment;
+    for (int part = 0; part < parts; ++part) {
+      const std::uint64_t offset = part % (room / share) * share;
       const auto layout = [&](const std::vector<Memory>& buffers, int rank, bool has_shares) {
         const TensorView& view = views_.emplace_back(
-            buffers[rank].data() + (has_shares ? part * share : 0), devices_[rank], DType::float32,
+            buffers[rank].data() + (has_shares ? offset : 0), devices_[rank], DType::float32,
             Shape{static_cast<std::int64_t>(share / sizeof(float))});
         return FlatLayout{rank, std::vector<CheckedTensor>(tensors, {&view, true})};
       };
@@ -105,7 +105,7 @@ class RouteTimer {
   RouteTimer(Executor& executor, Transports& transports, RouteChooser& chooser,
              Stopwatch& stopwatch, const char* call, const char* operation)
       : executor_(executor),
-        transports_(transports),
+        roots_(transports.telling_roots()),
         chooser_(chooser),
         stopwatch_(stopwatch),
         call_(call),
@@ -113,9 +113,63 @@ class RouteTimer {
         largest_(std::min(largest_sample, executor.options().bucket_bytes)),
         calls_(executor, largest_, call, operation) {}
 
-  void measure(CollectiveKind kind) {
+  /// The extra samples come last, since they take longest and need most memory.
+  void measure(gsl::span<const CollectiveKind> kinds) {
+    const std::size_t first = all_.size();
+    for (const CollectiveKind kind : kinds) add_series(kind, std::nullopt);
+    for (std::size_t i = first; i < all_.size(); ++i) add_extra_row(all_[i]);
+    // A ring from one root leaves out one link, which may be the slow one.
+    for (const CollectiveKind kind : kinds) {
+      for (std::size_t i = 1; i < roots_.size() && has_root(kind); ++i)
+        add_extra_row(add_series(kind, roots_[i]));
+    }
+  }
+
+  /// Gives the chooser and the Stopwatch's record the series that were finished.
+  void hand_over() {
+    RouteTimes times;
+    for (const Series& series : all_) {
+      for (const Row& row : series.rows) {
+        for (const Sample& each : row.samples)
+          times.add(series.kind, each.route, row.bytes, {each.seconds, series.delay}, series.root);
+      }
+    }
+    chooser_.set_times(times);
+    for (const CollectiveKind kind : measured_kinds) {
+      for (const Series& series : all_) {
+        if (series.kind != kind) continue;
+        for (const Row& row : series.rows) record(series, row, times);
+      }
+    }
+  }
+
+ private:
+  struct Sample {
+    Route route;
+    double steps = 0;  ///< Of its plan.
+    double seconds = 0;
+    bool timed = false;  ///< If not, its time is in proportion to that of the row before.
+  };
+  struct Row {
+    std::uint64_t bytes = 0;
+    std::vector<Sample> samples;
+
+    const Sample* find(Route route) const {
+      const auto found = std::find_if(samples.begin(), samples.end(),
+                                      [route](const Sample& each) { return each.route == route; });
+      return found == samples.end() ? nullptr : &*found;
+    }
+  };
+  struct Series {
+    CollectiveKind kind;
+    std::optional<int> root;  ///< Empty if it stands for every root that has no series of its own.
+    double delay = 0;         ///< What a busy GPU may have added to any time.
+    std::vector<Row> rows = {};
+  };
+
+  Series& add_series(CollectiveKind kind, std::optional<int> root) {
     const std::uint64_t unit = executor_.ranks().size() * flat_alignment;
-    Series series{kind, {}, stopwatch_.busy_delay(calls_.outputs(), call_)};
+    Series series{kind, root, stopwatch_.busy_delay(calls_.outputs(), call_)};
     for (const int halvings : sample_halvings) {
       // On a busy GPU the middle sizes would show only waits, and use up the budget.
       if (series.delay > 0 && halvings != sample_halvings.front() && halvings > 2) continue;
@@ -124,111 +178,64 @@ class RouteTimer {
     }
     series.delay = std::max(series.delay, stopwatch_.busy_delay(calls_.outputs(), call_));
     // A route waits for a busy GPU once for each trip to it, and its smallest call is all waiting.
-    for (const Timing& each : series.rows.front().timings) {
+    for (const Sample& each : series.rows.front().samples) {
       if (series.delay > 0) series.delay = std::max(series.delay, each.seconds);
     }
-    all_.push_back(std::move(series));
+    return all_.emplace_back(std::move(series));
   }
 
-  /// Adds a larger sample wherever launches still hide the rate of some route.
-  void extend() {
-    for (Series& series : all_) {
-      const std::vector<Route>& routes = series.rows.back().routes;
-      bool all_known = true;
-      for (const Route route : routes) {
-        if (is_rate_bound(series, route)) {
-          series.finished.insert(route);
-        } else {
-          all_known = false;
-        }
-      }
-      if (!all_known) add_row(series, tensors_in_extra_sample * series.rows.back().bytes);
-    }
+  void add_extra_row(Series& series) { add_row(series, extra_growth * series.rows.back().bytes); }
+
+  Collective call_of(const Series& series, std::uint64_t bytes) {
+    return calls_.make(series.kind, bytes, series.root.value_or(roots_.front()));
   }
 
-  /// Gives the chooser and the Stopwatch's record the kinds that were finished.
-  void hand_over() {
-    RouteTimes times;
-    for (const Series& series : all_) {
-      for (const Row& row : series.rows) {
-        for (std::size_t i = 0; i < row.routes.size(); ++i) {
-          times.add(series.kind, row.routes[i], row.bytes, {row.timings[i].seconds, series.delay});
-        }
-      }
-    }
-    chooser_.set_times(times);
-    for (Series& series : all_) {
-      for (Row& row : series.rows) record(series.kind, row, times);
-    }
-  }
-
- private:
-  struct Row {
-    std::uint64_t bytes = 0;
-    std::vector<Route> routes;
-    std::vector<Timing> timings;
-
-    /// 0 if the route was not timed.
-    double seconds_of(Route route) const {
-      const auto found = std::find(routes.begin(), routes.end(), route);
-      return found == routes.end() ? 0 : timings[found - routes.begin()].seconds;
-    }
-  };
-  struct Series {
-    CollectiveKind kind;
-    std::vector<Row> rows;
-    double delay = 0;               ///< What a busy GPU may have added to any time.
-    std::set<Route> finished = {};  ///< They get no larger samples.
-  };
-
-  static bool is_rate_bound(const Series& series, Route route) {
-    if (series.rows.size() < 2) return false;
-    const double before = series.rows[series.rows.size() - 2].seconds_of(route);
-    return before > 0 && series.rows.back().seconds_of(route) > rate_bound_ratio * before;
+  /// A large sample's time, if that follows from the two before and its plan's steps.
+  std::optional<double> foreseen(const Series& series, const Sample& next,
+                                 std::uint64_t bytes) const {
+    if (2 * bytes <= largest_ || series.rows.size() < 2) return std::nullopt;
+    const Row& row = series.rows.back();
+    const Sample* last = row.find(next.route);
+    const Sample* before = series.rows[series.rows.size() - 2].find(next.route);
+    if (last == nullptr || before == nullptr) return std::nullopt;
+    const double growth = static_cast<double>(bytes) / static_cast<double>(row.bytes);
+    const bool in_proportion = last->seconds > proportional_ratio * before->seconds;
+    // Launches that grew with the size look like a rate, until the plan takes larger chunks.
+    const bool will_grow = next.steps > 0.9 * growth * last->steps ||
+                           (in_proportion && last->steps < 2 * before->steps);
+    const bool outrun = std::any_of(row.samples.begin(), row.samples.end(), [&](const auto& other) {
+      return last->seconds - series.delay > outrun_ratio * other.seconds;
+    });
+    if (!will_grow || !(outrun || (in_proportion && bytes > largest_))) return std::nullopt;
+    return growth * last->seconds;
   }
 
   void add_row(Series& series, std::uint64_t bytes) {
-    const Row& row = series.rows.emplace_back(compare_routes(series.kind, bytes, series.finished));
-    if (row.routes.empty()) return series.rows.pop_back();
-    const auto faster = [](const Timing& a, const Timing& b) { return a.seconds < b.seconds; };
-    const double best = std::min_element(row.timings.begin(), row.timings.end(), faster)->seconds;
-    // At smaller sizes such a jump can come from a change of algorithm.
-    if (8 * bytes <= largest_) return;
-    for (const Route route : row.routes) {
-      if (is_rate_bound(series, route) && row.seconds_of(route) > outrun_ratio * best)
-        series.finished.insert(route);
-    }
-  }
-
-  Row compare_routes(CollectiveKind kind, std::uint64_t bytes, const std::set<Route>& left_out) {
-    // A ring from one root leaves out one link, which may be the slow one.
-    const std::vector<int> roots = has_root(kind) ? transports_.telling_roots() : std::vector{0};
-    std::vector<Collective> collectives;
-    for (const int root : roots) collectives.push_back(calls_.make(kind, bytes, root));
-    Row row{bytes, {}, {}};
+    const Collective collective = call_of(series, bytes);
+    Row row{bytes, {}};
     std::vector<Stopwatch::Contender> contenders;
-    for (const Route route : chooser_.candidates(collectives[0], checking_)) {
-      if (left_out.count(route) != 0 ||
-          (route == Route::kernels &&
-           bytes > inspector_of(executor_.driver()).largest_timed_by_kernels())) {
+    for (const Route route : chooser_.candidates(collective, checking_)) {
+      if (route == Route::kernels &&
+          bytes > inspector_of(executor_.driver()).largest_timed_by_kernels()) {
         continue;
       }
       // Executables are used again, since a free of their tables would wait for the whole GPU.
-      Executable* const first = &executables_.at(2 * static_cast<std::size_t>(route));
-      for (std::size_t i = 0; i < roots.size(); ++i) {
-        if (!chooser_.compile(first[i], collectives[i], route, checking_))
-          throw Stopwatch::Stopped{"dp's kernels had no room"};
-        first[i].ignore_checks();
-      }
-      row.routes.push_back(route);
-      const auto from_each_root = [this, first, &roots] {
-        for (std::size_t i = 0; i < roots.size(); ++i) run(first[i]);
-      };
-      contenders.push_back({from_each_root, nullptr, static_cast<int>(roots.size())});
+      Executable& executable = executables_.at(static_cast<std::size_t>(route));
+      if (!chooser_.compile(executable, collective, route, checking_))
+        throw Stopwatch::Stopped{"dp's kernels had no room"};
+      executable.ignore_checks();
+      Sample sample{route, static_cast<double>(executable.plan().steps.size())};
+      const std::optional<double> known = foreseen(series, sample, bytes);
+      row.samples.push_back({route, sample.steps, known.value_or(0), !known});
+      if (!known) contenders.push_back({[this, &executable] { run(executable); }});
     }
     if (fallback_count() != fallbacks_) throw Stopwatch::Stopped{"memory was short"};
-    row.timings = stopwatch_.compare(contenders);
-    return row;
+    const std::vector<Timing> timings = stopwatch_.compare(contenders);
+    auto timing = timings.begin();
+    for (Sample& each : row.samples) {
+      if (each.timed) each.seconds = timing++->seconds;
+    }
+    series.rows.push_back(std::move(row));
   }
 
   void run(Executable& executable) {
@@ -247,17 +254,23 @@ class RouteTimer {
       throw RouteFailed{std::move(outcome.failure)};
   }
 
-  void record(CollectiveKind kind, Row& row, const RouteTimes& times) {
-    const Route chosen = chooser_.choose(calls_.make(kind, row.bytes, 0), checking_);
-    const auto place = static_cast<std::size_t>(
-        std::find(row.routes.begin(), row.routes.end(), chosen) - row.routes.begin());
-    if (place == row.routes.size()) {
-      row.routes.push_back(chosen);
-      row.timings.push_back(times.estimate(kind, chosen, row.bytes).value_or(Timing{}));
+  /// The report has the routes that were timed, and the chosen one in any case.
+  void record(const Series& series, const Row& row, const RouteTimes& times) {
+    const Route chosen = chooser_.choose(call_of(series, row.bytes), checking_);
+    RouteMeasurement shown{std::string(name_of(series.kind)),
+                           row.bytes,
+                           {},
+                           std::string(name_of(chosen)),
+                           series.root};
+    for (const Sample& each : row.samples) {
+      if (each.timed) shown.times.push_back({std::string(name_of(each.route)), each.seconds});
     }
-    std::vector<std::string> names;
-    for (const Route route : row.routes) names.emplace_back(name_of(route));
-    stopwatch_.record(kind, row.bytes, names, row.timings, place);
+    if (shown.times.empty()) return;
+    if (const Sample* own = row.find(chosen); own == nullptr || !own->timed) {
+      const auto estimate = times.estimate(series.kind, chosen, row.bytes, series.root);
+      shown.times.push_back({shown.chosen, estimate.value_or(Timing{}).seconds});
+    }
+    stopwatch_.record(std::move(shown));
   }
 
   std::uint64_t fallback_count() const {
@@ -267,7 +280,7 @@ class RouteTimer {
   }
 
   Executor& executor_;
-  Transports& transports_;
+  std::vector<int> roots_;
   RouteChooser& chooser_;
   Stopwatch& stopwatch_;
   const char* call_;
@@ -275,7 +288,7 @@ class RouteTimer {
   std::uint64_t largest_;
   std::uint64_t fallbacks_ = fallback_count();
   SampleCalls calls_;
-  std::array<Executable, 8> executables_;  // For each route, one for each of two roots.
+  std::array<Executable, 4> executables_;  // By route.
   std::vector<Series> all_;
 };
 
@@ -290,8 +303,8 @@ std::optional<Failure> measure_routes(Executor& executor, Transports& transports
   std::optional<RouteTimer> timer;
   try {
     timer.emplace(executor, transports, chooser, stopwatch, call, operation);
-    for (const CollectiveKind kind : measured_kinds) timer->measure(kind);
-    timer->extend();
+    timer->measure(gsl::span(measured_kinds).first(common_kinds));
+    timer->measure(gsl::span(measured_kinds).subspan(common_kinds));
   } catch (const Stopwatch::Stopped& stopped) {
     why_stopped = stopped.why;
   } catch (const RouteFailed& failed) {

@@ -115,15 +115,6 @@ double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call
   return in_seconds(worst);
 }
 
-void Stopwatch::record(CollectiveKind kind, std::uint64_t bytes,
-                       const std::vector<std::string>& routes, const std::vector<Timing>& timings,
-                       std::size_t chosen) {
-  RouteMeasurement& row = rows_.emplace_back(
-      RouteMeasurement{std::string(name_of(kind)), bytes, {}, routes.at(chosen)});
-  for (std::size_t i = 0; i < routes.size(); ++i)
-    row.times.push_back({routes[i], timings[i].seconds});
-}
-
 void Stopwatch::finish(const std::string& why_stopped) {
   std::string summary = "took " + duration_text(driver_.now() - start_);
   if (was_busy_) summary += " while other work kept a GPU busy, so only wide gaps count";

@@ -143,6 +143,10 @@ const char* StreamEngine::launch_parts(int rank, const LaunchPlan& plan, Queue q
   for (const LaunchPlan::Part& part : plan.parts) {
     protocol::Launch launch = part.launch;
     launch.arguments.context = memory_->context(rank);
+    const std::vector<protocol::RankSet>& bypassed = bypasses_[part.bypass];
+    launch.arguments.bypassed = bypassed[rank];
+    if (std::any_of(bypassed.begin(), bypassed.end(), [](auto peers) { return peers != 0; }))
+      launch.arguments.through_host = 1;
     if (!plan.holds) launch.arguments.context.deadlines.grace = protocol::Deadlines::no_hold;
     // A rank that has reached the call may be waiting for another machine, which is the cause then.
     if (network_ && &part != &plan.parts.front())
@@ -279,8 +283,8 @@ Report StreamEngine::report(int rank) {
   for (LinkReport& link : report.links) {
     const auto a = std::find(gpus.begin(), gpus.end(), link.a) - gpus.begin();
     const auto b = std::find(gpus.begin(), gpus.end(), link.b) - gpus.begin();
-    link.bypassed = link.state == LinkState::open && !unused_links_.empty() &&
-                    protocol::has(unused_links_[a], static_cast<unsigned>(b));
+    link.bypassed =
+        link.state == LinkState::open && protocol::has(bypasses_[0][a], static_cast<unsigned>(b));
   }
   report.operations = memory_->operations(rank);
   report.verified_operations = limits_.checks_nccl ? report.operations : 0;

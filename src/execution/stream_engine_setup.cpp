@@ -95,6 +95,7 @@ void StreamEngine::set_up() {
     for (const unsigned each : processes_->all_gather(blocks)) blocks = std::min(blocks, each);
   }
   limits_ = LaunchLimits::of(options, all, blocks);
+  bypasses_.emplace_back(all.size());
   memory_ = std::make_unique<ProtocolMemory>(driver(), engine_->ranks(), processes_.get(), limits_,
                                              deadlines_for(options));
   for (const int rank : memory_->own_ranks()) {

@@ -2,8 +2,10 @@
 //
 //   1. Pieces over each link alone show which links are slower than the rest. A larger sample then
 //      shows which of those are slower than the host.
-//   2. An all-reduce with all links, without those, and with none decides which links carry pieces.
-//   3. Each kind of call at two sizes decides from which sizes NCCL and copy engines carry it.
+//   2. An all-reduce with all links, without those, and with none decides which links pieces
+//   usually go round. A small one decides whether packets and signals do so too.
+//   3. For each kind of call, two sizes decide which links its pieces go round, and two more from
+//   which sizes NCCL and copy engines carry it.
 
 #include <algorithm>
 #include <cmath>
@@ -26,15 +28,22 @@ constexpr int least_waits_in_sample = 16;
 constexpr int most_calls_in_sample = 32;
 /// A link that takes this many times as long as the median one gets a closer look.
 constexpr double suspect_ratio = 1.2;
-/// Copy engines that take this many times as long over an all-reduce are of no use for any call.
-constexpr double hopeless_copies_ratio = 2;
-/// Up to this ratio they serve calls beside other work, which kernels would slow by about as much.
+/// Links or copy engines that take this many times as long over an all-reduce are of no use for any
+/// call.
+constexpr double useless_ratio = 2;
+/// Up to this ratio copy engines serve calls beside other work, which kernels would slow by about
+/// as much.
 constexpr double overlapped_copies_ratio = 1.25;
 
 std::uint64_t largest_stream_sample(Driver& driver, const Options& options) {
   return std::min({std::uint64_t{32} << 20,
                    LaunchLimits::bucket_of(options) * sizeof(protocol::Vector),
                    inspector_of(driver).largest_timed_by_kernels()});
+}
+
+const char* stream_name(Route route) {
+  if (route == Route::nccl) return "nccl";
+  return route == Route::staged ? "copies" : "pieces";
 }
 
 }  // namespace
@@ -56,7 +65,10 @@ class StreamEngine::Measurer {
       links_ = processes->all_gather(links_[processes->rank()]);
     delay_ = stopwatch_.busy_delay(outputs_, communicator_call);
     choose_links();
-    for (const CollectiveKind kind : timed_kinds) choose_sizes(kind);
+    for (const CollectiveKind kind : timed_kinds) {
+      choose_bypasses(kind);
+      choose_sizes(kind);
+    }
   }
 
   /// Leaves every channel with the links that were chosen. Packets look them up only now and then.
@@ -66,8 +78,6 @@ class StreamEngine::Measurer {
     stopwatch_.any(false);
     queue_and_wait(collective(CollectiveKind::broadcast, largest_, unused_), 1);
   }
-
-  const std::vector<protocol::RankSet>& unused() const { return unused_; }
 
  private:
   using Links = std::vector<protocol::RankSet>;  // By rank.
@@ -108,11 +118,24 @@ class StreamEngine::Measurer {
     return Duration(2 * engine_.memory_->context(own_ranks()[0]).deadlines.nccl);
   }
 
+  std::uint64_t packet_sample() const {
+    return engine_.limits_.packet_vectors / 2 * sizeof(protocol::Vector);
+  }
+
+  /// The first rank that is an end of a suspect link, or that is not. Failing that, the first of
+  /// all.
+  int root_with(bool suspect_link) const {
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (protocol::has(suspects_, rank) == suspect_link) return rank;
+    }
+    return 0;
+  }
+
   Sample collective(CollectiveKind kind, std::uint64_t bytes, const Links& unused,
-                    Route route = Route::kernels) const {
+                    Route route = Route::kernels, int root = 0) const {
     LaunchLimits limits = engine_.limits_;
     limits.through_host = limits.through_host || unused != Links(ranks_);
-    limits.packet_vectors = 0;
+    if (bytes > packet_sample()) limits.packet_vectors = 0;
     limits.nccl_halvings.fill(route == Route::nccl ? 63 : 0);
     limits.copied_above.fill(route == Route::staged ? 1 : 0);
     const std::uint64_t vectors =
@@ -120,13 +143,14 @@ class StreamEngine::Measurer {
     Sample sample{{}, unused};
     for (const int rank : own_ranks()) {
       const std::size_t i = sample.plans.size();
-      const bool reads = kind != CollectiveKind::broadcast || rank == 0;
-      const bool writes = kind != CollectiveKind::reduce || rank == 0;
+      const bool reads = kind != CollectiveKind::broadcast || rank == root;
+      const bool writes = kind != CollectiveKind::reduce || rank == root;
       LaunchPlan& plan = sample.plans.emplace_back(
-          CollectivePlanner(limits, kind, Reduction::sum, 0)
+          CollectivePlanner(limits, kind, Reduction::sum, has_root(kind) ? root : 0)
               .plan({{reads ? inputs_[i].data() : nullptr, writes ? outputs_[i].data() : nullptr,
                       DType::float32, vectors * sizeof(protocol::Vector) / sizeof(float)}}));
       plan.parts.back().launch.arguments.ends_call = 0;
+      plan.parts.front().launch.arguments.fresh_links = 1;
     }
     return sample;
   }
@@ -205,6 +229,11 @@ class StreamEngine::Measurer {
       }
     }
     Links slow(ranks_);
+    const auto suspect = [this](Pair pair) {
+      suspects_ |= protocol::only(pair.first) | protocol::only(pair.second);
+    };
+    // A lone link has no others to be compared with.
+    if (times.size() == 1) suspect(times[0].second);
     if (times.size() < 2) return slow;
     for (auto& [seconds, pair] : times) {
       const Sample sample = exchange(pair, largest_ / 8, unused_);
@@ -215,6 +244,7 @@ class StreamEngine::Measurer {
     const double median = times[(times.size() - 1) / 2].first;
     for (const auto& [seconds, pair] : times) {
       if (seconds <= suspect_ratio * median + 2 * delay_) continue;
+      suspect(pair);
       const std::uint64_t bytes = largest_ / 2;
       if (fastest_of(compare({exchange(pair, bytes, unused_), exchange(pair, bytes, links_)})) == 0)
         continue;
@@ -224,21 +254,80 @@ class StreamEngine::Measurer {
     return slow;
   }
 
+  /// Times a sample for each set of links to go round, and puts that into the report.
+  std::vector<Timing> compare_links(CollectiveKind kind, std::uint64_t bytes,
+                                    const std::string& route, const std::vector<Links>& sets,
+                                    const std::vector<Sample>& samples) {
+    std::vector<Timing> timings = compare(samples);
+    RouteMeasurement row{std::string(name_of(kind)), bytes, {}, {}};
+    for (std::size_t i = 0; i < sets.size(); ++i) {
+      const char* way = sets[i] == links_ ? " through the host" : " round slow links";
+      row.times.push_back(
+          {route + (sets[i] == Links(ranks_) ? " over links" : way), timings[i].seconds});
+    }
+    row.chosen = row.times[fastest_of(timings)].route;
+    stopwatch_.record(std::move(row));
+    return timings;
+  }
+
+  /// The same for an all-reduce, in which not even signals use the links of a set.
+  std::vector<Timing> compare_unused(std::uint64_t bytes, const std::string& route,
+                                     const std::vector<Links>& sets) {
+    std::vector<Sample> samples;
+    for (const Links& set : sets)
+      samples.push_back(collective(CollectiveKind::all_reduce, bytes, set));
+    return compare_links(CollectiveKind::all_reduce, bytes, route, sets, samples);
+  }
+
   void choose_links() {
     if (links_ == Links(ranks_)) return;
-    constexpr CollectiveKind kind = CollectiveKind::all_reduce;
-    std::vector<Sample> samples{collective(kind, largest_, unused_),
-                                collective(kind, largest_, links_)};
-    std::vector<std::string> names{"pieces over links", "pieces through the host"};
-    if (const Links slow = slower_than_host(); slow != unused_ && slow != links_) {
-      samples.push_back(collective(kind, largest_, slow));
-      names.emplace_back("pieces round slow links");
+    // Each set holds the ones before it.
+    std::vector<Links> sets{Links(ranks_), links_};
+    if (const Links slow = slower_than_host(); slow != sets[0] && slow != links_)
+      sets.insert(sets.begin() + 1, slow);
+    const std::vector<Timing> timings = compare_unused(largest_, "pieces", sets);
+    const std::size_t usual = fastest_of(timings);
+    engine_.bypasses_[0] = unused_ = sets[usual];
+    // A link that has lost its rate may still have the shorter trip, which is what packets need.
+    std::size_t least = usual;
+    if (usual != 0) {
+      const std::vector<Links> fewer(sets.rend() - static_cast<std::ptrdiff_t>(usual) - 1,
+                                     sets.rend());
+      least -= fastest_of(compare_unused(packet_sample(), "packets", fewer));
+      unused_ = sets[least];
     }
-    const std::vector<Timing> timings = compare(samples);
-    const std::size_t chosen = fastest_of(timings);
-    stopwatch_.record(kind, largest_, names, timings, chosen);
-    unused_ = samples[chosen].unused;
-    engine_.limits_.through_host = engine_.limits_.through_host || chosen != 0;
+    for (std::size_t i = least; i < sets.size(); ++i) {
+      if (i != usual && timings[i].seconds < useless_ratio * timings[usual].seconds)
+        engine_.bypasses_.push_back(sets[i]);
+    }
+  }
+
+  void choose_bypasses(CollectiveKind kind) {
+    const std::vector<Links>& sets = engine_.bypasses_;
+    if (sets.size() == 1) return;
+    const auto times_at = [&](std::uint64_t bytes) {
+      // A root's own links carry most, so that is where a slow one shows.
+      const Sample sample = collective(kind, bytes, unused_, Route::kernels, root_with(true));
+      std::vector<Sample> samples(sets.size(), sample);
+      for (std::size_t i = 0; i < sets.size(); ++i) {
+        for (LaunchPlan& plan : samples[i].plans)
+          plan.parts[0].bypass = static_cast<std::uint8_t>(i);
+      }
+      return compare_links(kind, bytes, "pieces", sets, samples);
+    };
+    const std::array sizes{largest_ / 64, largest_ / 4};
+    const std::vector<Timing> low = times_at(sizes[0]);
+    const std::vector<Timing> high = times_at(sizes[1]);
+    const std::size_t small = fastest_of(low);
+    const std::size_t large = fastest_of(high);
+    // The choice changes where the lines through their times cross.
+    const double lead = std::max(low[large].seconds - low[small].seconds, 1e-9);
+    const double lag = std::max(high[small].seconds - high[large].seconds, 0.0);
+    const auto beyond =
+        static_cast<std::uint64_t>(lead / (lead + lag) * static_cast<double>(sizes[1] - sizes[0]));
+    engine_.limits_.bypasses.at(static_cast<std::size_t>(kind)) = {
+        static_cast<std::uint8_t>(small), static_cast<std::uint8_t>(large),
+        (sizes[0] + beyond) / sizeof(protocol::Vector)};
   }
 
   void choose_sizes(CollectiveKind kind) {
@@ -253,7 +342,9 @@ class StreamEngine::Measurer {
     RouteTimes times;
     for (const std::uint64_t bytes : sizes) {
       std::vector<Sample> samples;
-      for (const Route route : routes) samples.push_back(collective(kind, bytes, unused_, route));
+      // NCCL's ring leaves a slow link out for one root, and all others would pay for that choice.
+      for (const Route route : routes)
+        samples.push_back(collective(kind, bytes, unused_, route, root_with(false)));
       const std::vector<Timing> timings = compare(samples);
       for (std::size_t i = 0; i < routes.size(); ++i) times.add(kind, routes[i], bytes, timings[i]);
     }
@@ -288,7 +379,7 @@ class StreamEngine::Measurer {
         by_copies != 0 ? (bucket >> by_copies) / sizeof(protocol::Vector) : 0;
     if (times_copies_ && kind == timed_kinds[0]) {
       const double ratio = of(Route::staged, bucket).seconds / of(rival(bucket), bucket).seconds;
-      times_copies_ = ratio < hopeless_copies_ratio;
+      times_copies_ = ratio < useless_ratio;
       limits.overlapped_copied_above =
           times_copies_ && (options.copy_engines || ratio < overlapped_copies_ratio)
               ? LaunchLimits::overlap_threshold(options)
@@ -297,15 +388,10 @@ class StreamEngine::Measurer {
 
     for (const std::uint64_t bytes : sizes) {
       const Route chosen = bytes > bucket >> by_copies ? Route::staged : rival(bytes);
-      std::vector<std::string> names;
-      std::vector<Timing> timings;
-      for (const Route route : routes) {
-        names.emplace_back(route == Route::nccl ? "nccl"
-                                                : (route == Route::staged ? "copies" : "pieces"));
-        timings.push_back(of(route, bytes));
-      }
-      stopwatch_.record(kind, bytes, names, timings,
-                        std::find(routes.begin(), routes.end(), chosen) - routes.begin());
+      RouteMeasurement row{std::string(name_of(kind)), bytes, {}, stream_name(chosen)};
+      for (const Route route : routes)
+        row.times.push_back({stream_name(route), of(route, bytes).seconds});
+      stopwatch_.record(std::move(row));
     }
   }
 
@@ -317,7 +403,8 @@ class StreamEngine::Measurer {
   std::vector<Memory> inputs_;  // For this process's ranks.
   std::vector<Memory> outputs_;
   Links links_;
-  Links unused_;
+  Links unused_;                    // By signals too.
+  protocol::RankSet suspects_ = 0;  // The ends of the links that may be slow.
   bool changed_links_ = false;
   bool times_copies_ = engine_.limits_.copy_piece != 0;
   double delay_ = 0;  // Stopwatch::busy_delay.
@@ -344,7 +431,6 @@ void StreamEngine::measure() {
   measurer.settle();
   check();
   for (const int rank : memory_->own_ranks()) memory_->tell(rank, &protocol::Control::released, 0);
-  unused_links_ = measurer.unused();
   stopwatch.finish(why_stopped);
 }
 

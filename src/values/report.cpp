@@ -170,7 +170,9 @@ void report_measurements(std::string& out, const Report& report) {
   report_line(out, "measured", report.measurement_summary);
   const std::vector<RouteMeasurement>& rows = report.measurements;
   for (auto first = rows.begin(); first != rows.end();) {
-    std::string text = first->operation + ": " + first->chosen;
+    std::string text = first->operation;
+    if (first->root) text += " with root " + std::to_string(*first->root);
+    text += ": " + first->chosen;
     auto last = first;
     for (; last + 1 != rows.end() && last[1].operation == first->operation &&
            last[1].bytes > last->bytes;

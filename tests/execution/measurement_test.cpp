@@ -37,27 +37,33 @@ class TimedFixture : public FaultFixture {
     return statistics.link_bytes[a][b] + statistics.link_bytes[b][a];
   }
 
-  /// Sums 1 MiB on a new Communicator, CHECKs the result, and gives the report.
-  Report sum_on_streams() {
-    const std::vector<Communicator> handles = Communicator::all(machine.devices(), options);
-    const Report before = handles[0].report();
-    CHECK(before.operations == 0);
-    CHECK(before[Transport::p2p].bytes + before[Transport::staged].bytes == 0);
+  /// Sums 1 MiB or broadcasts it from the first rank, and CHECKs the result.
+  void run_on_streams(const std::vector<Communicator>& handles, bool sums) const {
     constexpr std::int64_t count = 1 << 18;
     std::vector<float*> data;
     for (const Communicator& each : handles) {
       const Device gpu = each.rank();
       data.push_back(static_cast<float*>(machine.allocate(gpu, count * sizeof(float))));
       std::fill_n(data.back(), count, static_cast<float>(each.rank() + 1));
-      each.all_reduce(TensorView(data.back(), gpu, DType::float32, {count}), Reduction::sum);
+      const TensorView tensor(data.back(), gpu, DType::float32, {count});
+      sums ? each.all_reduce(tensor, Reduction::sum) : each.broadcast(tensor, 0);
     }
     const int ranks = machine.gpu_count();
-    const int sum = ranks * (ranks + 1) / 2;
+    const int result = sums ? ranks * (ranks + 1) / 2 : 1;
     for (const Communicator& each : handles) {
       each.synchronize();
       const float* own = data[each.rank()];
-      CHECK(std::count(own, own + count, static_cast<float>(sum)) == count);
+      CHECK(std::count(own, own + count, static_cast<float>(result)) == count);
     }
+  }
+
+  /// Sums on a new Communicator, and gives the report.
+  Report sum_on_streams() {
+    const std::vector<Communicator> handles = Communicator::all(machine.devices(), options);
+    const Report before = handles[0].report();
+    CHECK(before.operations == 0);
+    CHECK(before[Transport::p2p].bytes + before[Transport::staged].bytes == 0);
+    run_on_streams(handles, true);
     CHECK(handles[0].report().fallback_count == 0);
     return handles[0].report();
   }
@@ -131,6 +137,39 @@ TEST_CASE("peer copies go round a link that is slower than its kind", "[measurem
   const std::uint64_t before = fixture.bytes_between(1, 2);
   CHECK(fixture.run({Op::all_gather, {{DType::float32, {1 << 18}}}}) == "p2p");
   CHECK(fixture.bytes_between(1, 2) == before);
+}
+
+TEST_CASE("the ends of a slow link have their own choice as roots", "[measurement]") {
+  sim::Description description = sim::preset("k80-x4");
+  description.largest_kernel_sample = 0;
+  TimedFixture fixture(description);
+  fixture.slow_down("peer-slow:0-1", 3);
+  for (const Op op : {Op::broadcast, Op::reduce}) {
+    Spec spec{op, {{DType::float32, {2 << 20}}}};
+    for (spec.root = 0; spec.root < 4; ++spec.root) {
+      CAPTURE(to_string(spec));
+      // NCCL's ring leaves out the link that leads to a broadcast's root, or from a reduction's.
+      CHECK((fixture.run(spec) == "nccl") == (spec.root == (op == Op::broadcast ? 1 : 0)));
+    }
+  }
+  std::ostringstream text;
+  text << fixture.report();
+  CHECK_THAT(text.str(), ContainsSubstring("broadcast with root 1: "));
+}
+
+TEST_CASE("the extra sample shows a route that gains by larger chunks", "[measurement]") {
+  // At 32 MiB, launches bind the peer copies on both machines, and NCCL is as fast.
+  const auto [preset, slowdown] =
+      GENERATE(table<std::string, double>({{"nvswitch-x8", 2}, {"k80-x16", 5}}));
+  sim::Description description = sim::preset(preset);
+  description.largest_kernel_sample = 0;
+  TimedFixture fixture(description);
+  fixture.slow_down("peer-slow:0-1", slowdown);
+  std::string choices;
+  for (const RouteMeasurement& row : fixture.report().measurements) {
+    if (row.operation == "all_gather" && row.bytes >= 32 << 20) choices += row.chosen + " ";
+  }
+  CHECK(choices == "nccl p2p ");
 }
 
 TEST_CASE("no measurement bears on a repeatable reduction", "[measurement]") {
@@ -225,6 +264,38 @@ TEST_CASE("a Communicator leaves a link that is slower than the host", "[measure
   CHECK(report.last_route == "pieces");
   CHECK((report[Transport::staged].bytes > 0) == slow);
   CHECK(report[Transport::p2p].bytes > 0);
+}
+
+TEST_CASE("each kind of a Communicator's calls takes the links that suit it", "[measurement]") {
+  // Both GPUs of the slow link share one way to the host, which an all-reduce would fill.
+  TimedFixture fixture("rtx2080ti-x4");
+  fixture.slow_down("peer-slow:0-1", 5);
+  const std::vector<Communicator> handles =
+      Communicator::all(fixture.machine.devices(), fixture.options);
+  const auto link_bytes_of = [&](bool sums) {
+    const std::uint64_t before = handles[0].report()[Transport::p2p].bytes;
+    fixture.run_on_streams(handles, sums);
+    return handles[0].report()[Transport::p2p].bytes - before;
+  };
+  // In the all-reduce, two quarters of the tensor cross each of the two links in each direction. In
+  // the broadcast, one quarter crosses the good link each way.
+  for (int round = 0; round < 2; ++round) {
+    CHECK(link_bytes_of(true) == 2 << 20);
+    CHECK(link_bytes_of(false) == 1 << 19);
+  }
+  CHECK(handles[0].report().fallback_count == 0);
+  fixture.machine.inject("peer-corrupt:0-1");
+  for (const bool sums : {false, true, false}) link_bytes_of(sums);
+  CHECK(handles[0].report().link(0, 1).value().state == LinkState::corrupt);
+}
+
+TEST_CASE("a Communicator does not choose by the root that NCCL's ring favours", "[measurement]") {
+  TimedFixture fixture("gtx1080ti-x3");
+  fixture.slow_down("peer-slow:0-1", 5);
+  const RouteMeasurement last = fixture.sum_on_streams().measurements.back();
+  REQUIRE(last.operation == "reduce");
+  REQUIRE(last.times.at(1).route == "nccl");
+  CHECK(last.times[1].seconds > 2 * last.times[0].seconds);
 }
 
 TEST_CASE("a Communicator adds staging to the user's order, and follows it", "[measurement]") {

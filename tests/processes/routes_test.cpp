@@ -60,7 +60,8 @@ TEST_CASE("Processes get the same figures, and make the same choice", "[processe
     self.options.measure_budget = std::chrono::minutes(one_declines && self.rank == 1 ? 0 : 10);
     const Communicator comm = self.join();
     const Report report = comm.report();
-    self.expect(report.measurements.size() == (one_declines ? 0 : 11));
+    // Five kinds are timed at two sizes. How many choices of links there are depends on the times.
+    self.expect(one_declines ? report.measurements.empty() : report.measurements.size() > 10);
     self.expect(report.operations == 0 && report[Transport::p2p].bytes == 0);
     std::string figures = report.links.at(0).bypassed ? "bypassed" : "";
     for (const RouteMeasurement& row : report.measurements)

@@ -165,10 +165,14 @@ class GroupLinks {
       return links_.at(pair).slow && links_.at(pair).bypassed;
     });
   }
-  /// The ranks at the ends of a link that is slower than it should be, or else the first rank.
+  /// A rank that is like most others as a root, and then those that are not: the ends of a link
+  /// that is slower than it should be.
   std::vector<int> telling_roots() const {
-    if (lagging_.empty()) return {0};
-    return {rank_at(lagging_.begin()->first), rank_at(lagging_.begin()->second)};
+    if (lagging_.empty() || count() == 2) return {0};
+    const auto [a, b] = *lagging_.begin();
+    int other = 0;
+    while (other == a || other == b) ++other;
+    return {rank_at(other), rank_at(a), rank_at(b)};
   }
 
   /// When the first of the links that gave an error may be tried again.

@@ -44,7 +44,8 @@ class RouteChooser {
           transports_.choose(collective, checking) == Algorithm::nccl_gather) {
         bytes = bytes * executor_.ranks().size() / 2;
       }
-      const std::optional<Timing> timing = times_.estimate(collective.kind, route, bytes);
+      const std::optional<Timing> timing =
+          times_.estimate(collective.kind, route, bytes, collective.root());
       if (!timing && timed.empty()) return route;
       if (!timing) continue;
       timed.push_back(route);

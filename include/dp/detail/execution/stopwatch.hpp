@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "dp/detail/execution/executor.hpp"
@@ -46,8 +47,7 @@ class Stopwatch {
   double busy_delay(const std::vector<Memory>& memory, const char* call);
 
   /// Adds a row to the report.
-  void record(CollectiveKind kind, std::uint64_t bytes, const std::vector<std::string>& routes,
-              const std::vector<Timing>& timings, std::size_t chosen);
+  void record(RouteMeasurement row) { rows_.push_back(std::move(row)); }
   /// Sums the measurement up there. `why_stopped` is empty if it came to its end.
   void finish(const std::string& why_stopped);
 

@@ -143,7 +143,8 @@ class StreamEngine {
   std::atomic<unsigned> missed_halts_{0};
   std::atomic<int> nccl_restarts_{0};
   bool measures_ = false;
-  std::vector<protocol::RankSet> unused_links_;  // By rank, or empty without a measurement.
+  // Sets of links that pieces go round, each by rank. The first is for calls that were not timed.
+  std::vector<std::vector<protocol::RankSet>> bypasses_;
   std::shared_ptr<void> watch_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -44,6 +45,13 @@ struct Collective {
     std::uint64_t total = 0;
     for (const Transfer& transfer : transfers) total += transfer.bytes();
     return total;
+  }
+
+  /// Empty if its kind has none, or nothing travels.
+  std::optional<int> root() const {
+    if (!has_root(kind) || transfers.empty()) return std::nullopt;
+    const bool sends = kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
+    return (sends ? transfers[0].sources : transfers[0].targets).front().rank;
   }
 
   /// The first `sources` layouts are the sources, and the rest the targets.

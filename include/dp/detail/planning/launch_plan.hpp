@@ -38,6 +38,13 @@ struct LaunchLimits {
   /// The same for every kind, where other work runs beside the call.
   std::uint64_t overlapped_copied_above = 0;
   std::uint64_t most_copy_steps = UINT64_MAX;  ///< In one call.
+  /// Values of LaunchPlan::Part::bypass, for up to so many vectors and for more.
+  struct Bypass {
+    std::uint8_t small = 0;
+    std::uint8_t large = 0;
+    std::uint64_t small_vectors = 0;
+  };
+  std::array<Bypass, 7> bypasses{};  ///< By kind of call.
 
   /// What the ranks on one GPU take of it together, at most.
   static constexpr unsigned most_blocks = 64;
@@ -109,6 +116,7 @@ struct LaunchPlan {
     std::optional<NcclCall> nccl = std::nullopt;
     /// NCCL's group of messages between machines, which goes ahead of the launch.
     std::vector<Row> network_messages = {};
+    std::uint8_t bypass = 0;  ///< Which of the Communicator's sets of links its pieces go round.
   };
 
   CollectiveKind kind = CollectiveKind::barrier;
@@ -241,6 +249,10 @@ class CollectivePlanner {
       part.nccl = {plan_.kind, call.root,
                    call.vectors * sizeof(protocol::Vector) / call.element_bytes, call.dtype,
                    call.reduction};
+    }
+    if (const auto kind = static_cast<std::size_t>(plan_.kind); kind < limits_.bypasses.size()) {
+      const auto& [small, large, small_vectors] = limits_.bypasses[kind];
+      part.bypass = call.vectors * shares() > small_vectors ? large : small;
     }
     call.blocks = static_cast<std::uint32_t>(
         std::max<std::uint64_t>(divide_up(call.vectors, call.per_channel), 1));

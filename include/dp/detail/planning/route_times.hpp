@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "dp/detail/values/collective_kind.hpp"
@@ -52,14 +52,18 @@ class RouteTimes {
  public:
   bool empty() const { return samples_.empty(); }
 
-  /// A route's sizes must come in rising order.
-  void add(CollectiveKind kind, Route route, std::uint64_t bytes, Timing timing) {
-    samples_[{kind, route}].push_back({static_cast<double>(bytes), timing});
+  /// A route's sizes must come in rising order. Without a root, they hold for all roots that have
+  /// none of their own.
+  void add(CollectiveKind kind, Route route, std::uint64_t bytes, Timing timing,
+           std::optional<int> root = std::nullopt) {
+    samples_[{kind, route, root}].push_back({static_cast<double>(bytes), timing});
   }
 
   /// On the line through the two nearest sizes. Empty if the route was not timed.
-  std::optional<Timing> estimate(CollectiveKind kind, Route route, std::uint64_t bytes) const {
-    const auto found = samples_.find({kind, route});
+  std::optional<Timing> estimate(CollectiveKind kind, Route route, std::uint64_t bytes,
+                                 std::optional<int> root = std::nullopt) const {
+    auto found = samples_.find({kind, route, root});
+    if (found == samples_.end()) found = samples_.find({kind, route, std::nullopt});
     if (found == samples_.end()) return std::nullopt;
     const std::vector<Sample>& all = found->second;
     const auto size = static_cast<double>(bytes);
@@ -85,7 +89,7 @@ class RouteTimes {
     Timing timing;
   };
 
-  std::map<std::pair<CollectiveKind, Route>, std::vector<Sample>> samples_;
+  std::map<std::tuple<CollectiveKind, Route, std::optional<int>>, std::vector<Sample>> samples_;
 };
 
 }  // namespace dp::detail

@@ -125,7 +125,8 @@ DP_DETAIL_HOST_DEVICE void run_exchange(Block& block, Shared& shared, const Argu
                            call.dtype,
                            call.reduction,
                            part * length,
-                           std::min((part + 1) * length, vectors)};
+                           std::min((part + 1) * length, vectors),
+                           call.bypassed};
     Channel<Block> channel(block, shared, call.context,
                            layout.first_message_channel(from, to) + part, only(from) | only(to),
                            message.peer);

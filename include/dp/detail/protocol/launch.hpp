@@ -157,6 +157,7 @@ struct Arguments {
   std::uint32_t segment_count;
   std::uint32_t copy_piece;  ///< The vectors of a piece that copy engines move, or 0 without them.
   std::uint32_t copy_step;
+  RankSet bypassed;  ///< The peers to which pieces go through the host, though a link is in use.
   Kernel kernel;
   CollectiveKind kind;
   DType dtype;

@@ -104,7 +104,8 @@ class PieceRoute {
 
   DP_DETAIL_HOST_DEVICE bool take(const Step& step) {
     const RankSet to = has(senders_in(step), me_) ? takers_in(step) : 0;
-    const RankSet linked = channel_.links();
+    // The signal tells the receiver where a piece lies, so the sender alone may choose.
+    const RankSet linked = channel_.links() & ~task_.bypassed;
     write(step, step.to_owners ? to & channel_.others() : to, linked, is_for_all(step));
     channel_.signal(Signal::sent, step.sequence, channel_.others(), [&](unsigned peer) {
       block_.release();  // The pieces must be there before their checksums are.

@@ -18,6 +18,7 @@ struct Task : Roles {
   // The vectors that fall to this channel.
   std::uint64_t begin;
   std::uint64_t end;
+  RankSet bypassed = 0;       ///< Arguments::bypassed.
   std::uint16_t divisor = 0;  ///< Arguments::divisor.
   bool through_host = false;  ///< Arguments::through_host.
 
@@ -31,6 +32,7 @@ struct Task : Roles {
             call.reduction,
             begin,
             std::min(begin + call.per_channel, call.vectors),
+            call.bypassed,
             call.divisor,
             call.through_host != 0};
   }
