@@ -36,7 +36,7 @@ struct LinkReport {
   std::string reason = {};      ///< Why it is not open.
   double bytes_per_second = 0;  ///< The slower direction's rate in the proof; 0 if not measured.
   bool slow = false;            ///< Clearly slower than staging between the same GPUs.
-  bool bypassed = false;        ///< It is open, but dp's own routes go round it, which is faster.
+  bool bypassed = false;        ///< It is open, but dp's own routes usually go round it.
 };
 
 /// The routes' times for one kind and size of call, as construction found them.

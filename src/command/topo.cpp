@@ -106,7 +106,8 @@ void print_measurements(const Report& report, const std::string& operation) {
   }
   if (sizes.empty()) return;
   std::cout << '\n'
-            << operation << " in " << (report.simulated ? "modelled " : "")
+            << operation << (sizes.front().root ? " with root 0" : "") << " in "
+            << (report.simulated ? "modelled " : "")
             << "microseconds; dp takes the route with a *\n"
             << std::string(width, ' ');
   for (const RouteMeasurement& size : sizes) std::cout << padded(size_label(size.bytes), width);

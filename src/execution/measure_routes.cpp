@@ -113,16 +113,11 @@ class RouteTimer {
         largest_(std::min(largest_sample, executor.options().bucket_bytes)),
         calls_(executor, largest_, call, operation) {}
 
-  /// The extra samples come last, since they take longest and need most memory.
-  void measure(gsl::span<const CollectiveKind> kinds) {
-    const std::size_t first = all_.size();
-    for (const CollectiveKind kind : kinds) add_series(kind, std::nullopt);
-    for (std::size_t i = first; i < all_.size(); ++i) add_extra_row(all_[i]);
-    // A ring from one root leaves out one link, which may be the slow one.
-    for (const CollectiveKind kind : kinds) {
-      for (std::size_t i = 1; i < roots_.size() && has_root(kind); ++i)
-        add_extra_row(add_series(kind, roots_[i]));
-    }
+  /// What matters less comes later, since the budget or the memory may run out.
+  void measure() {
+    for (const CollectiveKind kind : measured_kinds) add_series(kind, std::nullopt);
+    refine(0, common_kinds);
+    refine(common_kinds, measured_kinds.size());
   }
 
   /// Gives the chooser and the Stopwatch's record the series that were finished.
@@ -184,31 +179,45 @@ class RouteTimer {
     return all_.emplace_back(std::move(series));
   }
 
+  /// Adds the extra samples and the other roots, for this range of measured_kinds.
+  void refine(std::size_t first, std::size_t last) {
+    for (std::size_t i = first; i < last; ++i) add_extra_row(all_[i]);
+    for (std::size_t i = first; i < last; ++i) {
+      if (!has_root(measured_kinds[i])) continue;
+      // A ring from one root leaves out one link, which may be the slow one.
+      for (const int root : gsl::span(roots_).subspan(1))
+        add_extra_row(add_series(measured_kinds[i], root));
+    }
+  }
+
   void add_extra_row(Series& series) { add_row(series, extra_growth * series.rows.back().bytes); }
 
   Collective call_of(const Series& series, std::uint64_t bytes) {
     return calls_.make(series.kind, bytes, series.root.value_or(roots_.front()));
   }
 
-  /// A large sample's time, if that follows from the two before and its plan's steps.
-  std::optional<double> foreseen(const Series& series, const Sample& next,
-                                 std::uint64_t bytes) const {
+  /// A large sample that need not run, since its time follows from the two before and its plan.
+  std::optional<Sample> foreseen(const Series& series, Route route, const Collective& collective,
+                                 std::uint64_t bytes) {
     if (2 * bytes <= largest_ || series.rows.size() < 2) return std::nullopt;
     const Row& row = series.rows.back();
-    const Sample* last = row.find(next.route);
-    const Sample* before = series.rows[series.rows.size() - 2].find(next.route);
+    const Sample* last = row.find(route);
+    const Sample* before = series.rows[series.rows.size() - 2].find(route);
     if (last == nullptr || before == nullptr) return std::nullopt;
-    const double growth = static_cast<double>(bytes) / static_cast<double>(row.bytes);
     const bool in_proportion = last->seconds > proportional_ratio * before->seconds;
-    // Launches that grew with the size look like a rate, until the plan takes larger chunks.
-    const bool will_grow = next.steps > 0.9 * growth * last->steps ||
-                           (in_proportion && last->steps < 2 * before->steps);
     const bool outrun = std::any_of(row.samples.begin(), row.samples.end(), [&](const auto& other) {
       return last->seconds - series.delay > outrun_ratio * other.seconds;
     });
-    if (!will_grow || !(outrun || (in_proportion && bytes > largest_))) return std::nullopt;
-    return growth * last->seconds;
+    if (!outrun && !(in_proportion && bytes > largest_)) return std::nullopt;
+    // Launches that grew with the size look like a rate, until the plan takes larger chunks.
+    const bool bound_by_rate = in_proportion && last->steps < 2 * before->steps;
+    const double growth = static_cast<double>(bytes) / static_cast<double>(row.bytes);
+    const double steps = steps_of(chooser_.plan(collective, route, checking_));
+    if (!bound_by_rate && steps <= 0.9 * growth * last->steps) return std::nullopt;
+    return Sample{route, steps, growth * last->seconds, false};
   }
+
+  static double steps_of(const Plan& plan) { return static_cast<double>(plan.steps.size()); }
 
   void add_row(Series& series, std::uint64_t bytes) {
     const Collective collective = call_of(series, bytes);
@@ -219,15 +228,17 @@ class RouteTimer {
           bytes > inspector_of(executor_.driver()).largest_timed_by_kernels()) {
         continue;
       }
+      if (const std::optional<Sample> known = foreseen(series, route, collective, bytes)) {
+        row.samples.push_back(*known);
+        continue;
+      }
       // Executables are used again, since a free of their tables would wait for the whole GPU.
       Executable& executable = executables_.at(static_cast<std::size_t>(route));
       if (!chooser_.compile(executable, collective, route, checking_))
         throw Stopwatch::Stopped{"dp's kernels had no room"};
       executable.ignore_checks();
-      Sample sample{route, static_cast<double>(executable.plan().steps.size())};
-      const std::optional<double> known = foreseen(series, sample, bytes);
-      row.samples.push_back({route, sample.steps, known.value_or(0), !known});
-      if (!known) contenders.push_back({[this, &executable] { run(executable); }});
+      row.samples.push_back({route, steps_of(executable.plan()), 0, true});
+      contenders.push_back({[this, &executable] { run(executable); }});
     }
     if (fallback_count() != fallbacks_) throw Stopwatch::Stopped{"memory was short"};
     const std::vector<Timing> timings = stopwatch_.compare(contenders);
@@ -303,8 +314,7 @@ std::optional<Failure> measure_routes(Executor& executor, Transports& transports
   std::optional<RouteTimer> timer;
   try {
     timer.emplace(executor, transports, chooser, stopwatch, call, operation);
-    timer->measure(gsl::span(measured_kinds).first(common_kinds));
-    timer->measure(gsl::span(measured_kinds).subspan(common_kinds));
+    timer->measure();
   } catch (const Stopwatch::Stopped& stopped) {
     why_stopped = stopped.why;
   } catch (const RouteFailed& failed) {

@@ -325,9 +325,12 @@ class StreamEngine::Measurer {
     const double lag = std::max(high[small].seconds - high[large].seconds, 0.0);
     const auto beyond =
         static_cast<std::uint64_t>(lead / (lead + lag) * static_cast<double>(sizes[1] - sizes[0]));
+    // The largest all-reduce has been timed too, and chose the first set.
+    const std::uint64_t limit =
+        kind == CollectiveKind::all_reduce ? largest_ / 2 / sizeof(protocol::Vector) : UINT64_MAX;
     engine_.limits_.bypasses.at(static_cast<std::size_t>(kind)) = {
         static_cast<std::uint8_t>(small), static_cast<std::uint8_t>(large),
-        (sizes[0] + beyond) / sizeof(protocol::Vector)};
+        (sizes[0] + beyond) / sizeof(protocol::Vector), limit};
   }
 
   void choose_sizes(CollectiveKind kind) {

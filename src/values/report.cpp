@@ -175,7 +175,7 @@ void report_measurements(std::string& out, const Report& report) {
     text += ": " + first->chosen;
     auto last = first;
     for (; last + 1 != rows.end() && last[1].operation == first->operation &&
-           last[1].bytes > last->bytes;
+           last[1].bytes > last->bytes && last->chosen.rfind("packets", 0) != 0;
          ++last) {
       if (last[1].chosen != last->chosen)
         text += ", " + last[1].chosen + " at " + report_bytes(last[1].bytes);

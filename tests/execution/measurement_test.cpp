@@ -157,6 +157,22 @@ TEST_CASE("the ends of a slow link have their own choice as roots", "[measuremen
   CHECK_THAT(text.str(), ContainsSubstring("broadcast with root 1: "));
 }
 
+TEST_CASE("the choice for most roots is timed from a GPU with no slow link", "[measurement]") {
+  sim::Description description = sim::uniform(5, {LinkKind::nvswitch, 12, true});
+  description.largest_kernel_sample = 0;
+  TimedFixture fixture(description, "peer-slow:0-3, peer-slow:1-2");
+  Spec spec{Op::reduce, {{DType::float32, {4 << 20}}}};
+  spec.root = GENERATE(2, 4);
+  CHECK(fixture.run(spec) == "p2p");
+}
+
+TEST_CASE("every kind is timed before the largest samples may lack memory", "[measurement]") {
+  sim::Description description = sim::preset("k80-x4").set_memory(150 << 20);
+  description.largest_kernel_sample = 0;
+  CHECK_THAT(choices_for_largest(TimedFixture(description).report()),
+             ContainsSubstring(", gather "));
+}
+
 TEST_CASE("the extra sample shows a route that gains by larger chunks", "[measurement]") {
   // At 32 MiB, launches bind the peer copies on both machines, and NCCL is as fast.
   const auto [preset, slowdown] =

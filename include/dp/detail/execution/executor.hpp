@@ -46,13 +46,17 @@ class Executor {
     note_memory();
   }
 
+  PlanSettings plan_settings(Checking checking, const Progress& progress = {}) const {
+    return {static_cast<int>(ranks().size()), limits_, checking, progress,
+            workspace_.staging_rings()};
+  }
+
   /// Makes a plan and loads it. Where memory is short it plans again with smaller chunks,
   /// and keeps to those from then on.
   void compile(Executable& executable, const Collective& collective, Algorithm algorithm,
                const Router& router, Checking checking = Checking::off,
                const Progress& progress = {}) {
-    PlanSettings settings{static_cast<int>(ranks().size()), limits_, checking, progress,
-                          workspace_.staging_rings()};
+    PlanSettings settings = plan_settings(checking, progress);
     std::optional<Shortage> scratch;
     std::optional<Shortage> staging;
     const bool was_pinned = workspace_.staging_pinned();

@@ -170,8 +170,14 @@ class GroupLinks {
   std::vector<int> telling_roots() const {
     if (lagging_.empty() || count() == 2) return {0};
     const auto [a, b] = *lagging_.begin();
-    int other = 0;
-    while (other == a || other == b) ++other;
+    std::vector<int> lagging_links(count());
+    for (const auto& [from, to] : lagging_) {
+      ++lagging_links[from];
+      ++lagging_links[to];
+    }
+    lagging_links[a] = lagging_links[b] = count();
+    const auto other = static_cast<int>(
+        std::min_element(lagging_links.begin(), lagging_links.end()) - lagging_links.begin());
     return {rank_at(other), rank_at(a), rank_at(b)};
   }
 

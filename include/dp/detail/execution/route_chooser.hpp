@@ -59,13 +59,23 @@ class RouteChooser {
                const Progress& progress = {}) {
     const Router& router = router_of(route, collective);
     if (route == Route::kernels && !executor_.kernels().reserve(router)) return false;
-    const Algorithm algorithm =
-        route == Route::kernels ? Algorithm::kernels : router.choose(collective, checking).value();
-    executor_.compile(executable, collective, algorithm, router, checking, progress);
+    executor_.compile(executable, collective, algorithm_of(route, collective, checking), router,
+                      checking, progress);
     return true;
   }
 
+  /// The plan that compile() would load, without its memory.
+  Plan plan(const Collective& collective, Route route, Checking checking) {
+    return make_plan(collective, algorithm_of(route, collective, checking),
+                     router_of(route, collective), executor_.plan_settings(checking));
+  }
+
  private:
+  Algorithm algorithm_of(Route route, const Collective& collective, Checking checking) {
+    if (route == Route::kernels) return Algorithm::kernels;
+    return router_of(route, collective).choose(collective, checking).value();
+  }
+
   static bool is_nccl(Algorithm algorithm) {
     return algorithm == Algorithm::nccl || algorithm == Algorithm::nccl_gather;
   }

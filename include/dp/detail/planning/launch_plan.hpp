@@ -38,11 +38,17 @@ struct LaunchLimits {
   /// The same for every kind, where other work runs beside the call.
   std::uint64_t overlapped_copied_above = 0;
   std::uint64_t most_copy_steps = UINT64_MAX;  ///< In one call.
-  /// Values of LaunchPlan::Part::bypass, for up to so many vectors and for more.
+  /// Values of LaunchPlan::Part::bypass, each for up to so many vectors. Beyond both it is 0.
   struct Bypass {
     std::uint8_t small = 0;
     std::uint8_t large = 0;
     std::uint64_t small_vectors = 0;
+    std::uint64_t large_vectors = 0;
+
+    std::uint8_t of(std::uint64_t vectors) const {
+      if (vectors > large_vectors) return 0;
+      return vectors > small_vectors ? large : small;
+    }
   };
   std::array<Bypass, 7> bypasses{};  ///< By kind of call.
 
@@ -250,10 +256,8 @@ class CollectivePlanner {
                    call.vectors * sizeof(protocol::Vector) / call.element_bytes, call.dtype,
                    call.reduction};
     }
-    if (const auto kind = static_cast<std::size_t>(plan_.kind); kind < limits_.bypasses.size()) {
-      const auto& [small, large, small_vectors] = limits_.bypasses[kind];
-      part.bypass = call.vectors * shares() > small_vectors ? large : small;
-    }
+    if (const auto kind = static_cast<std::size_t>(plan_.kind); kind < limits_.bypasses.size())
+      part.bypass = limits_.bypasses[kind].of(call.vectors * shares());
     call.blocks = static_cast<std::uint32_t>(
         std::max<std::uint64_t>(divide_up(call.vectors, call.per_channel), 1));
   }
