@@ -50,7 +50,7 @@ struct RouteMeasurement {
   std::uint64_t bytes = 0;  ///< Of its input or its output, whichever is larger.
   std::vector<Time> times;
   std::string chosen;  ///< The route that such a call takes.
-  /// Set where a slow link gives this root times of its own. Other roots follow the rows without.
+  /// Set where its links give this root times of its own. Other roots follow the rows without.
   std::optional<int> root = std::nullopt;
 };
 

@@ -88,25 +88,27 @@ std::string size_label(std::uint64_t bytes) {
 void print_measurements(const Report& report, const std::string& operation) {
   constexpr std::size_t width = 8;
   std::cout << wrapped("timing  ", report.measurement_summary);
+  // The call that is shown has root 0, which may have rows of its own.
+  std::optional<int> root;
+  for (const RouteMeasurement& row : report.measurements) {
+    if (row.operation == operation && row.root == 0) root = 0;
+  }
   std::vector<RouteMeasurement> sizes;
   for (const RouteMeasurement& row : report.measurements) {
-    // A Communicator's choices of links are named in several words. All build on all_reduce's.
-    if (row.chosen.find(' ') != std::string::npos) {
-      if (row.operation != operation && &row != report.measurements.data()) continue;
-      std::vector<std::string> times;
-      for (const auto& [route, seconds] : row.times)
-        times.push_back(route + ' ' + decimal(seconds * 1e6, 0) + (route == row.chosen ? "*" : ""));
-      std::cout << wrapped("links   ", "microseconds for " + row.operation + " of " +
-                                           bytes_text(row.bytes) + ": " + joined(times));
-    } else if (row.operation == operation && row.root.value_or(0) == 0) {
-      // The call that is shown has root 0, whose own rows come after the general ones.
-      if (!sizes.empty() && sizes.back().root != row.root) sizes.clear();
-      sizes.push_back(row);
-    }
+    const bool shown = row.operation == operation && row.root == root;
+    // A Communicator's choices of links are named in several words. All build on the first.
+    const bool of_links = row.chosen.find(' ') != std::string::npos;
+    if (shown && !of_links) sizes.push_back(row);
+    if (!of_links || (!shown && &row != report.measurements.data())) continue;
+    std::vector<std::string> times;
+    for (const auto& [route, seconds] : row.times)
+      times.push_back(route + ' ' + decimal(seconds * 1e6, 0) + (route == row.chosen ? "*" : ""));
+    std::cout << wrapped("links   ", "microseconds for " + row.operation + " of " +
+                                         bytes_text(row.bytes) + ": " + joined(times));
   }
   if (sizes.empty()) return;
   std::cout << '\n'
-            << operation << (sizes.front().root ? " with root 0" : "") << " in "
+            << operation << (root ? " with root 0" : "") << " in "
             << (report.simulated ? "modelled " : "")
             << "microseconds; dp takes the route with a *\n"
             << std::string(width, ' ');

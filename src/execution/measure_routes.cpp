@@ -130,11 +130,8 @@ class RouteTimer {
       }
     }
     chooser_.set_times(times);
-    for (const CollectiveKind kind : measured_kinds) {
-      for (const Series& series : all_) {
-        if (series.kind != kind) continue;
-        for (const Row& row : series.rows) record(series, row, times);
-      }
+    for (const Series& series : all_) {
+      for (const Row& row : series.rows) record(series, row, times);
     }
   }
 

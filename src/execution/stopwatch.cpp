@@ -115,6 +115,13 @@ double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call
   return in_seconds(worst);
 }
 
+void Stopwatch::record(RouteMeasurement row) {
+  const auto last = std::find_if(rows_.rbegin(), rows_.rend(), [&](const RouteMeasurement& each) {
+    return each.operation == row.operation;
+  });
+  rows_.insert(last == rows_.rend() ? rows_.end() : last.base(), std::move(row));
+}
+
 void Stopwatch::finish(const std::string& why_stopped) {
   std::string summary = "took " + duration_text(driver_.now() - start_);
   if (was_busy_) summary += " while other work kept a GPU busy, so only wide gaps count";

@@ -137,7 +137,7 @@ void StreamEngine::set_up() {
     measure();
     await_frees(driver(), engine_->ranks(), options.caller_timeout, communicator_call);
   }
-  if (options.copy_engines) limits_ = limits_.for_overlap();
+  limits_.overlapped = options.copy_engines;
   if (!processes_ && !measures_) return;
 
   // Between these barriers no rank has a kernel running.
@@ -262,8 +262,7 @@ void StreamEngine::connect(const AllRanks& all, Machines machines) {
         [this](Report& report) { report.scratch_bytes = memory_->device_bytes(); });
   });
   // The bucket now holds the messages between machines.
-  limits_.copied_above = {};
-  limits_.overlapped_copied_above = 0;
+  limits_.most_copy_steps = 0;
   devices_ = std::vector<Device>(all.size(), device(0));
 }
 

@@ -3,9 +3,10 @@
 //   1. Pieces over each link alone show which links are slower than the rest. A larger sample then
 //      shows which of those are slower than the host.
 //   2. An all-reduce with all links, without those, and with none decides which links pieces
-//   usually go round. A small one decides whether packets and signals do so too.
+//      usually go round. A small one decides whether packets and signals do so too.
 //   3. For each kind of call, two sizes decide which links its pieces go round, and two more from
-//   which sizes NCCL and copy engines carry it.
+//      which sizes NCCL and copy engines carry it.
+//   4. The ends of the slowest link repeat that as roots.
 
 #include <algorithm>
 #include <cmath>
@@ -65,9 +66,12 @@ class StreamEngine::Measurer {
       links_ = processes->all_gather(links_[processes->rank()]);
     delay_ = stopwatch_.busy_delay(outputs_, communicator_call);
     choose_links();
+    for (const CollectiveKind kind : timed_kinds) choose({kind, std::nullopt});
+    // NCCL's ring leaves a slow link out for one root, and a root's own links carry most pieces.
     for (const CollectiveKind kind : timed_kinds) {
-      choose_bypasses(kind);
-      choose_sizes(kind);
+      for (const int root : own_choice_roots_) {
+        if (has_root(kind) && root != usual_root()) choose({kind, root});
+      }
     }
   }
 
@@ -76,12 +80,18 @@ class StreamEngine::Measurer {
     engine_.watchdog_->leave_unused(unused_);
     if (!changed_links_) return;
     stopwatch_.any(false);
-    queue_and_wait(collective(CollectiveKind::broadcast, largest_, unused_), 1);
+    queue_and_wait(collective({CollectiveKind::broadcast}, largest_, unused_), 1);
   }
 
  private:
   using Links = std::vector<protocol::RankSet>;  // By rank.
   using Pair = std::pair<int, int>;
+
+  /// The calls for which one choice is made, as in LaunchChoices::set.
+  struct Calls {
+    CollectiveKind kind;
+    std::optional<int> root = std::nullopt;
+  };
 
   /// A call on every rank.
   struct Sample {
@@ -122,22 +132,25 @@ class StreamEngine::Measurer {
     return engine_.limits_.packet_vectors / 2 * sizeof(protocol::Vector);
   }
 
-  /// The first rank that is an end of a suspect link, or that is not. Failing that, the first of
-  /// all.
-  int root_with(bool suspect_link) const {
+  /// It stands for all that are on no suspect link.
+  int usual_root() const {
     for (int rank = 0; rank < ranks_; ++rank) {
-      if (protocol::has(suspects_, rank) == suspect_link) return rank;
+      if (!protocol::has(suspects_, rank)) return rank;
     }
     return 0;
   }
 
-  Sample collective(CollectiveKind kind, std::uint64_t bytes, const Links& unused,
-                    Route route = Route::kernels, int root = 0) const {
+  Sample collective(Calls calls, std::uint64_t bytes, const Links& unused,
+                    Route route = Route::kernels) const {
+    const CollectiveKind kind = calls.kind;
+    const int root = has_root(kind) ? calls.root.value_or(usual_root()) : 0;
     LaunchLimits limits = engine_.limits_;
     limits.through_host = limits.through_host || unused != Links(ranks_);
     if (bytes > packet_sample()) limits.packet_vectors = 0;
-    limits.nccl_halvings.fill(route == Route::nccl ? 63 : 0);
-    limits.copied_above.fill(route == Route::staged ? 1 : 0);
+    LaunchChoice forced = limits.choices.of(kind, root);
+    forced.nccl_halvings = route == Route::nccl ? 63 : 0;
+    forced.copied_above = route == Route::staged ? 1 : 0;
+    limits.choices.set(kind, root, forced);
     const std::uint64_t vectors =
         bytes / sizeof(protocol::Vector) / (protocol::has_shares(kind) ? ranks_ : 1);
     Sample sample{{}, unused};
@@ -146,7 +159,7 @@ class StreamEngine::Measurer {
       const bool reads = kind != CollectiveKind::broadcast || rank == root;
       const bool writes = kind != CollectiveKind::reduce || rank == root;
       LaunchPlan& plan = sample.plans.emplace_back(
-          CollectivePlanner(limits, kind, Reduction::sum, has_root(kind) ? root : 0)
+          CollectivePlanner(limits, kind, Reduction::sum, root)
               .plan({{reads ? inputs_[i].data() : nullptr, writes ? outputs_[i].data() : nullptr,
                       DType::float32, vectors * sizeof(protocol::Vector) / sizeof(float)}}));
       plan.parts.back().launch.arguments.ends_call = 0;
@@ -231,6 +244,7 @@ class StreamEngine::Measurer {
     Links slow(ranks_);
     const auto suspect = [this](Pair pair) {
       suspects_ |= protocol::only(pair.first) | protocol::only(pair.second);
+      own_choice_roots_ = {pair.first, pair.second};
     };
     // A lone link has no others to be compared with.
     if (times.size() == 1) suspect(times[0].second);
@@ -255,11 +269,11 @@ class StreamEngine::Measurer {
   }
 
   /// Times a sample for each set of links to go round, and puts that into the report.
-  std::vector<Timing> compare_links(CollectiveKind kind, std::uint64_t bytes,
-                                    const std::string& route, const std::vector<Links>& sets,
+  std::vector<Timing> compare_links(Calls calls, std::uint64_t bytes, const std::string& route,
+                                    const std::vector<Links>& sets,
                                     const std::vector<Sample>& samples) {
     std::vector<Timing> timings = compare(samples);
-    RouteMeasurement row{std::string(name_of(kind)), bytes, {}, {}};
+    RouteMeasurement row{std::string(name_of(calls.kind)), bytes, {}, {}, calls.root};
     for (std::size_t i = 0; i < sets.size(); ++i) {
       const char* way = sets[i] == links_ ? " through the host" : " round slow links";
       row.times.push_back(
@@ -275,8 +289,8 @@ class StreamEngine::Measurer {
                                      const std::vector<Links>& sets) {
     std::vector<Sample> samples;
     for (const Links& set : sets)
-      samples.push_back(collective(CollectiveKind::all_reduce, bytes, set));
-    return compare_links(CollectiveKind::all_reduce, bytes, route, sets, samples);
+      samples.push_back(collective({CollectiveKind::all_reduce}, bytes, set));
+    return compare_links({CollectiveKind::all_reduce}, bytes, route, sets, samples);
   }
 
   void choose_links() {
@@ -302,18 +316,26 @@ class StreamEngine::Measurer {
     }
   }
 
-  void choose_bypasses(CollectiveKind kind) {
+  void choose(Calls calls) {
+    LaunchChoices& choices = engine_.limits_.choices;
+    LaunchChoice choice = choices.of(calls.kind, calls.root);
+    choice.bypass = choose_bypass(calls);
+    // The samples that follow take these links.
+    choices.set(calls.kind, calls.root, choice);
+    choose_sizes(calls, choice);
+    choices.set(calls.kind, calls.root, choice);
+  }
+
+  LaunchChoice::Bypass choose_bypass(Calls calls) {
     const std::vector<Links>& sets = engine_.bypasses_;
-    if (sets.size() == 1) return;
+    if (sets.size() == 1) return {};
     const auto times_at = [&](std::uint64_t bytes) {
-      // A root's own links carry most, so that is where a slow one shows.
-      const Sample sample = collective(kind, bytes, unused_, Route::kernels, root_with(true));
-      std::vector<Sample> samples(sets.size(), sample);
+      std::vector<Sample> samples(sets.size(), collective(calls, bytes, unused_));
       for (std::size_t i = 0; i < sets.size(); ++i) {
         for (LaunchPlan& plan : samples[i].plans)
           plan.parts[0].bypass = static_cast<std::uint8_t>(i);
       }
-      return compare_links(kind, bytes, "pieces", sets, samples);
+      return compare_links(calls, bytes, "pieces", sets, samples);
     };
     const std::array sizes{largest_ / 64, largest_ / 4};
     const std::vector<Timing> low = times_at(sizes[0]);
@@ -326,14 +348,15 @@ class StreamEngine::Measurer {
     const auto beyond =
         static_cast<std::uint64_t>(lead / (lead + lag) * static_cast<double>(sizes[1] - sizes[0]));
     // The largest all-reduce has been timed too, and chose the first set.
-    const std::uint64_t limit =
-        kind == CollectiveKind::all_reduce ? largest_ / 2 / sizeof(protocol::Vector) : UINT64_MAX;
-    engine_.limits_.bypasses.at(static_cast<std::size_t>(kind)) = {
-        static_cast<std::uint8_t>(small), static_cast<std::uint8_t>(large),
-        (sizes[0] + beyond) / sizeof(protocol::Vector), limit};
+    const std::uint64_t limit = calls.kind == CollectiveKind::all_reduce
+                                    ? largest_ / 2 / sizeof(protocol::Vector)
+                                    : UINT64_MAX;
+    return {static_cast<std::uint8_t>(small), static_cast<std::uint8_t>(large),
+            (sizes[0] + beyond) / sizeof(protocol::Vector), limit};
   }
 
-  void choose_sizes(CollectiveKind kind) {
+  void choose_sizes(Calls calls, LaunchChoice& choice) {
+    const CollectiveKind kind = calls.kind;
     const Options& options = engine_.engine_->options();
     LaunchLimits& limits = engine_.limits_;
     const bool times_nccl = engine_.nccl_ && (!is_reduction(kind) || limits.nccl_reduces);
@@ -345,9 +368,7 @@ class StreamEngine::Measurer {
     RouteTimes times;
     for (const std::uint64_t bytes : sizes) {
       std::vector<Sample> samples;
-      // NCCL's ring leaves a slow link out for one root, and all others would pay for that choice.
-      for (const Route route : routes)
-        samples.push_back(collective(kind, bytes, unused_, route, root_with(false)));
+      for (const Route route : routes) samples.push_back(collective(calls, bytes, unused_, route));
       const std::vector<Timing> timings = compare(samples);
       for (std::size_t i = 0; i < routes.size(); ++i) times.add(kind, routes[i], bytes, timings[i]);
     }
@@ -376,10 +397,8 @@ class StreamEngine::Measurer {
       return of(Route::staged, bytes).clearly_beats(of(rival(bytes), bytes));
     };
     const std::uint8_t by_copies = halvings_while(times_copies_ && copies_win(bucket), copies_win);
-    const auto index = static_cast<std::size_t>(kind);
-    limits.nccl_halvings.at(index) = by_nccl;
-    limits.copied_above.at(index) =
-        by_copies != 0 ? (bucket >> by_copies) / sizeof(protocol::Vector) : 0;
+    choice.nccl_halvings = by_nccl;
+    choice.copied_above = by_copies != 0 ? (bucket >> by_copies) / sizeof(protocol::Vector) : 0;
     if (times_copies_ && kind == timed_kinds[0]) {
       const double ratio = of(Route::staged, bucket).seconds / of(rival(bucket), bucket).seconds;
       times_copies_ = ratio < useless_ratio;
@@ -391,7 +410,7 @@ class StreamEngine::Measurer {
 
     for (const std::uint64_t bytes : sizes) {
       const Route chosen = bytes > bucket >> by_copies ? Route::staged : rival(bytes);
-      RouteMeasurement row{std::string(name_of(kind)), bytes, {}, stream_name(chosen)};
+      RouteMeasurement row{std::string(name_of(kind)), bytes, {}, stream_name(chosen), calls.root};
       for (const Route route : routes)
         row.times.push_back({stream_name(route), of(route, bytes).seconds});
       stopwatch_.record(std::move(row));
@@ -406,8 +425,9 @@ class StreamEngine::Measurer {
   std::vector<Memory> inputs_;  // For this process's ranks.
   std::vector<Memory> outputs_;
   Links links_;
-  Links unused_;                    // By signals too.
-  protocol::RankSet suspects_ = 0;  // The ends of the links that may be slow.
+  Links unused_;                       // By signals too.
+  protocol::RankSet suspects_ = 0;     // The ends of the links that may be slow.
+  std::vector<int> own_choice_roots_;  // Those of the slowest.
   bool changed_links_ = false;
   bool times_copies_ = engine_.limits_.copy_piece != 0;
   double delay_ = 0;  // Stopwatch::busy_delay.

@@ -56,7 +56,7 @@ class CallPlanner {
     const std::uint64_t most = scratch_bytes(engine_) / shares / 256 * 256;
     // All the parts are one call, whose copies could overfill CUDA's queue.
     LaunchLimits limits = engine_.limits();
-    limits.copied_above = {};
+    limits.most_copy_steps = 0;
     LaunchPlan& plan = plans_.emplace_back(LaunchPlan{call.kind, {}});
     for (std::uint64_t done = 0; done < whole.bytes(); done += most) {
       const std::uint64_t bytes = std::min(most, whole.bytes() - done);

@@ -37,8 +37,8 @@ class TimedFixture : public FaultFixture {
     return statistics.link_bytes[a][b] + statistics.link_bytes[b][a];
   }
 
-  /// Sums 1 MiB or broadcasts it from the first rank, and CHECKs the result.
-  void run_on_streams(const std::vector<Communicator>& handles, bool sums) const {
+  /// Broadcasts 1 MiB or, without a root, sums it, and CHECKs the result.
+  void run_on_streams(const std::vector<Communicator>& handles, std::optional<int> root) const {
     constexpr std::int64_t count = 1 << 18;
     std::vector<float*> data;
     for (const Communicator& each : handles) {
@@ -46,10 +46,10 @@ class TimedFixture : public FaultFixture {
       data.push_back(static_cast<float*>(machine.allocate(gpu, count * sizeof(float))));
       std::fill_n(data.back(), count, static_cast<float>(each.rank() + 1));
       const TensorView tensor(data.back(), gpu, DType::float32, {count});
-      sums ? each.all_reduce(tensor, Reduction::sum) : each.broadcast(tensor, 0);
+      root ? each.broadcast(tensor, *root) : each.all_reduce(tensor, Reduction::sum);
     }
     const int ranks = machine.gpu_count();
-    const int result = sums ? ranks * (ranks + 1) / 2 : 1;
+    const int result = root ? *root + 1 : ranks * (ranks + 1) / 2;
     for (const Communicator& each : handles) {
       each.synchronize();
       const float* own = data[each.rank()];
@@ -63,7 +63,7 @@ class TimedFixture : public FaultFixture {
     const Report before = handles[0].report();
     CHECK(before.operations == 0);
     CHECK(before[Transport::p2p].bytes + before[Transport::staged].bytes == 0);
-    run_on_streams(handles, true);
+    run_on_streams(handles, std::nullopt);
     CHECK(handles[0].report().fallback_count == 0);
     return handles[0].report();
   }
@@ -290,7 +290,7 @@ TEST_CASE("each kind of a Communicator's calls takes the links that suit it", "[
       Communicator::all(fixture.machine.devices(), fixture.options);
   const auto link_bytes_of = [&](bool sums) {
     const std::uint64_t before = handles[0].report()[Transport::p2p].bytes;
-    fixture.run_on_streams(handles, sums);
+    fixture.run_on_streams(handles, sums ? std::nullopt : std::optional(0));
     return handles[0].report()[Transport::p2p].bytes - before;
   };
   // In the all-reduce, two quarters of the tensor cross each of the two links in each direction. In
@@ -305,13 +305,16 @@ TEST_CASE("each kind of a Communicator's calls takes the links that suit it", "[
   CHECK(handles[0].report().link(0, 1).value().state == LinkState::corrupt);
 }
 
-TEST_CASE("a Communicator does not choose by the root that NCCL's ring favours", "[measurement]") {
-  TimedFixture fixture("gtx1080ti-x3");
-  fixture.slow_down("peer-slow:0-1", 5);
-  const RouteMeasurement last = fixture.sum_on_streams().measurements.back();
-  REQUIRE(last.operation == "reduce");
-  REQUIRE(last.times.at(1).route == "nccl");
-  CHECK(last.times[1].seconds > 2 * last.times[0].seconds);
+TEST_CASE("a Communicator takes NCCL only from the root whose ring is fast", "[measurement]") {
+  TimedFixture fixture(sim::uniform(3, {LinkKind::nvlink, 1, true}), "peer-slow:0-1, host-slow");
+  fixture.options.bucket_bytes = 1 << 20;
+  const std::vector<Communicator> handles =
+      Communicator::all(fixture.machine.devices(), fixture.options);
+  for (int root = 0; root < 3; ++root) {
+    CAPTURE(root);
+    fixture.run_on_streams(handles, root);
+    CHECK((handles[0].report().last_route == "nccl") == (root == 1));
+  }
 }
 
 TEST_CASE("a Communicator adds staging to the user's order, and follows it", "[measurement]") {

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "dp/detail/execution/executor.hpp"
@@ -46,8 +45,8 @@ class Stopwatch {
   /// `memory` has a buffer on each of the executor's ranks, whose bytes it may change.
   double busy_delay(const std::vector<Memory>& memory, const char* call);
 
-  /// Adds a row to the report.
-  void record(RouteMeasurement row) { rows_.push_back(std::move(row)); }
+  /// Adds a row to the report, behind those of its operation.
+  void record(RouteMeasurement row);
   /// Sums the measurement up there. `why_stopped` is empty if it came to its end.
   void finish(const std::string& why_stopped);
 

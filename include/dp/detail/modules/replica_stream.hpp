@@ -48,7 +48,8 @@ class ReplicaStream {
   /// With `in_float32`, NCCL is kept from adding, since it would round after each addition.
   LaunchPlan plan(CollectiveKind kind, std::vector<Row> rows, bool in_float32 = false,
                   bool overlapped = false) const {
-    LaunchLimits limits = overlapped ? engine().limits().for_overlap() : engine().limits();
+    LaunchLimits limits = engine().limits();
+    limits.overlapped = limits.overlapped || overlapped;
     limits.nccl_reduces = limits.nccl_reduces && !in_float32;
     return plan_collective(limits, engine().network(), kind,
                            is_reduction(kind) ? Reduction::mean : Reduction::sum, 0,

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "dp/detail/planning/launch_choices.hpp"
 #include "dp/detail/protocol/copy_steps.hpp"
 #include "dp/detail/protocol/packet_route.hpp"
 #include "dp/detail/values/geometry.hpp"
@@ -28,42 +29,16 @@ struct LaunchLimits {
   bool checks_nccl = false;
   bool through_host =
       false;  ///< Some ranks had no link from the start, so pieces are cut for that.
-  /// By kind of call. NCCL carries what exceeds a bucket halved so many times, so with 0 nothing.
-  /// Unless a measurement shows otherwise, two more kernels and a vote cost more than NCCL can gain
-  /// on half a bucket.
-  std::array<std::uint8_t, 7> nccl_halvings{1, 0, 0, 1, 1, 1, 1};
+  LaunchChoices choices = {};
   unsigned copy_piece = 0;  ///< The longest piece that copy engines move; 0 without them.
-  /// By kind of call. Copy engines carry a launch of more vectors than this, unless it is 0.
-  std::array<std::uint64_t, 7> copied_above{};
-  /// The same for every kind, where other work runs beside the call.
+  /// If `overlapped`, copy engines carry any launch of more vectors than this, unless it is 0.
   std::uint64_t overlapped_copied_above = 0;
+  /// The calls should leave the GPU to other work, even if that makes them slower.
+  bool overlapped = false;
   std::uint64_t most_copy_steps = UINT64_MAX;  ///< In one call.
-  /// Values of LaunchPlan::Part::bypass, each for up to so many vectors. Beyond both it is 0.
-  struct Bypass {
-    std::uint8_t small = 0;
-    std::uint8_t large = 0;
-    std::uint64_t small_vectors = 0;
-    std::uint64_t large_vectors = 0;
-
-    std::uint8_t of(std::uint64_t vectors) const {
-      if (vectors > large_vectors) return 0;
-      return vectors > small_vectors ? large : small;
-    }
-  };
-  std::array<Bypass, 7> bypasses{};  ///< By kind of call.
 
   /// What the ranks on one GPU take of it together, at most.
   static constexpr unsigned most_blocks = 64;
-
-  /// For calls that should leave the GPU to other work, even if that makes them slower.
-  LaunchLimits for_overlap() const {
-    LaunchLimits limits = *this;
-    for (std::uint64_t& above : limits.copied_above) {
-      if (above == 0 || (overlapped_copied_above != 0 && overlapped_copied_above < above))
-        above = overlapped_copied_above;
-    }
-    return limits;
-  }
 
   static std::uint64_t bucket_of(const Options& options) {
     return std::max<std::uint64_t>(options.bucket_bytes, 4096) / sizeof(protocol::Vector);
@@ -135,7 +110,10 @@ struct LaunchPlan {
 class CollectivePlanner {
  public:
   CollectivePlanner(const LaunchLimits& limits, CollectiveKind kind, Reduction reduction, int root)
-      : limits_(limits), root_(static_cast<std::uint16_t>(root)), plan_{kind, {}} {
+      : limits_(limits),
+        choice_(limits.choices.of(kind, root)),
+        root_(static_cast<std::uint16_t>(root)),
+        plan_{kind, {}} {
     common_.kind = kind;
     common_.reduction = reduction;
     common_.root = static_cast<std::uint8_t>(root);
@@ -173,14 +151,9 @@ class CollectivePlanner {
  private:
   unsigned shares() const { return protocol::has_shares(plan_.kind) ? limits_.layout.ranks : 1; }
 
-  unsigned nccl_halvings() const {
-    const auto kind = static_cast<std::size_t>(plan_.kind);
-    return kind < limits_.nccl_halvings.size() ? limits_.nccl_halvings[kind] : 0;
-  }
-
   /// NCCL takes the copies that need no sends, and the sums that projections can check.
   bool suits_nccl(DType dtype) const {
-    if (limits_.bucket_vectors == 0 || is_point_to_point(plan_.kind) || nccl_halvings() == 0)
+    if (limits_.bucket_vectors == 0 || is_point_to_point(plan_.kind) || choice_.nccl_halvings == 0)
       return false;
     return !is_reduction(plan_.kind) ||
            (limits_.nccl_reduces && is_projectable(dtype, common_.reduction));
@@ -224,10 +197,11 @@ class CollectivePlanner {
 
   /// Gives the launch to copy engines, if it is theirs.
   bool choose_copies(protocol::Arguments& call) {
-    const auto kind = static_cast<std::size_t>(plan_.kind);
-    const std::uint64_t above = kind < limits_.copied_above.size() ? limits_.copied_above[kind] : 0;
     const std::uint64_t vectors = call.vectors * shares();
-    if (above == 0 || vectors <= above) return false;
+    const auto exceeds = [vectors](std::uint64_t size) { return size != 0 && vectors > size; };
+    if (!exceeds(choice_.copied_above) &&
+        !(limits_.overlapped && exceeds(limits_.overlapped_copied_above)))
+      return false;
     // With fewer than four chunks, the two directions would mostly take turns.
     const std::uint64_t ranks = limits_.layout.ranks;
     const std::uint64_t chunks =
@@ -250,19 +224,19 @@ class CollectivePlanner {
       call.per_channel = protocol::per_channel(call.vectors, layout.channels, layout);
     }
     if (call.kernel == protocol::Kernel::pieces && !choose_copies(call) && suits_nccl(call.dtype) &&
-        call.vectors * shares() > limits_.bucket_vectors >> nccl_halvings()) {
+        call.vectors * shares() > limits_.bucket_vectors >> choice_.nccl_halvings) {
       call.per_channel = round_up(call.per_channel, protocol::projected_run);
       part.nccl = {plan_.kind, call.root,
                    call.vectors * sizeof(protocol::Vector) / call.element_bytes, call.dtype,
                    call.reduction};
     }
-    if (const auto kind = static_cast<std::size_t>(plan_.kind); kind < limits_.bypasses.size())
-      part.bypass = limits_.bypasses[kind].of(call.vectors * shares());
+    part.bypass = choice_.bypass.of(call.vectors * shares());
     call.blocks = static_cast<std::uint32_t>(
         std::max<std::uint64_t>(divide_up(call.vectors, call.per_channel), 1));
   }
 
   const LaunchLimits& limits_;
+  LaunchChoice choice_;
   std::uint16_t root_;
   LaunchPlan plan_;
   protocol::Arguments common_{};
