@@ -35,6 +35,10 @@ constexpr double useless_ratio = 2;
 /// Up to this ratio copy engines serve calls beside other work, which kernels would slow by about
 /// as much.
 constexpr double overlapped_copies_ratio = 1.25;
+/// A route gets no large sample if its small one takes so many times as long as pieces, and also
+/// more seconds than any fixed cost explains. It would lose, and use up the budget.
+constexpr double far_behind_ratio = 4;
+constexpr double longest_small_sample = 2e-3;
 
 std::uint64_t largest_stream_sample(Driver& driver, const Options& options) {
   return std::min({std::uint64_t{32} << 20,
@@ -366,11 +370,18 @@ class StreamEngine::Measurer {
     if (routes.size() == 1) return;
     const std::array sizes{engine_.least_nccl_bytes(), largest_};
     RouteTimes times;
-    for (const std::uint64_t bytes : sizes) {
+    std::array<std::vector<Route>, 2> timed{routes};
+    for (std::size_t size = 0; size < sizes.size(); ++size) {
       std::vector<Sample> samples;
-      for (const Route route : routes) samples.push_back(collective(calls, bytes, unused_, route));
+      for (const Route route : timed[size])
+        samples.push_back(collective(calls, sizes[size], unused_, route));
       const std::vector<Timing> timings = compare(samples);
-      for (std::size_t i = 0; i < routes.size(); ++i) times.add(kind, routes[i], bytes, timings[i]);
+      const double most = std::max(longest_small_sample, far_behind_ratio * timings[0].seconds);
+      for (std::size_t i = 0; i < timings.size(); ++i) {
+        times.add(kind, timed[size][i], sizes[size], timings[i]);
+        if (size == 0 && timings[i].seconds - timings[i].doubt <= most)
+          timed[1].push_back(routes[i]);
+      }
     }
     const auto of = [&](Route route, std::uint64_t bytes) {
       return times.estimate(kind, route, bytes).value();
@@ -408,10 +419,11 @@ class StreamEngine::Measurer {
               : 0;
     }
 
-    for (const std::uint64_t bytes : sizes) {
+    for (std::size_t size = 0; size < sizes.size(); ++size) {
+      const std::uint64_t bytes = sizes[size];
       const Route chosen = bytes > bucket >> by_copies ? Route::staged : rival(bytes);
       RouteMeasurement row{std::string(name_of(kind)), bytes, {}, stream_name(chosen), calls.root};
-      for (const Route route : routes)
+      for (const Route route : timed[size])
         row.times.push_back({stream_name(route), of(route, bytes).seconds});
       stopwatch_.record(std::move(row));
     }
