@@ -214,7 +214,7 @@ Json topo_json(const Target& target, const Report& report, const std::string& ro
     for (const RouteMeasurement::Time& time : row.times)
       entry["seconds"][time.route] = time.seconds;
     entry["chosen"] = row.chosen;
-    if (row.root) entry["root"] = *row.root;
+    if (const std::optional<int> root = row.root) entry["root"] = *root;
   }
   body["fallbacks"] = fallbacks_json(report.fallbacks);
   return body;
