@@ -35,7 +35,7 @@ CheckedCalls::CheckedCalls(std::vector<Communicator> ranks, const Options& optio
   const bool splits = protocol::has_input_shares(kind);
   const bool joins = protocol::has_output_shares(kind);
   const bool sums = is_reduction(kind);
-  const bool from_root = kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
+  const bool from_root = is_from_root(kind);
   const bool to_root = has_root(kind) && !from_root;
   if (model.empty()) {
     const auto count = std::max<std::int64_t>(1, static_cast<std::int64_t>(bytes / 4 / shares));

@@ -87,7 +87,7 @@ class NetworkPlanner {
         kind_(kind),
         reduction_(reduction),
         root_(root),
-        from_root_(kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter),
+        from_root_(is_from_root(kind)),
         to_root_(kind == CollectiveKind::reduce || kind == CollectiveKind::gather),
         places_(layout.part_places()) {
     for (int machine = 0; machine < machines_.count(); ++machine) {

@@ -60,8 +60,15 @@ TEST_CASE("Processes get the same figures, and make the same choice", "[processe
     self.options.measure_budget = std::chrono::minutes(one_declines && self.rank == 1 ? 0 : 10);
     const Communicator comm = self.join();
     const Report report = comm.report();
-    // Five kinds are timed at two sizes. How many choices of links there are depends on the times.
-    self.expect(one_declines ? report.measurements.empty() : report.measurements.size() > 10);
+    // Beyond the first choice of links and five kinds at two sizes, the rows depend on the times.
+    int fixed_rows = 0;
+    for (const RouteMeasurement& row : report.measurements) {
+      const std::string& first = row.times.at(0).route;
+      if (!row.root &&
+          (first == "pieces" || (first == "pieces over links" && row.bytes == 1 << 20)))
+        ++fixed_rows;
+    }
+    self.expect(one_declines ? report.measurements.empty() : fixed_rows == 11);
     self.expect(report.operations == 0 && report[Transport::p2p].bytes == 0);
     std::string figures = report.links.at(0).bypassed ? "bypassed" : "";
     for (const RouteMeasurement& row : report.measurements)

@@ -89,8 +89,7 @@ inline Collective matched_collective(const CallContext& context, const Matching&
     }
   }
   // A scatter or gather has one tensor on each rank, and its errors name no row.
-  const bool root_sends =
-      lead.kind == CollectiveKind::broadcast || lead.kind == CollectiveKind::scatter;
+  const bool root_sends = is_from_root(lead.kind);
   TensorList parts;
   Call call{lead.kind, inputs, outputs, lead.reduction, lead.dim};
   if (is_point_to_point(lead.kind)) {

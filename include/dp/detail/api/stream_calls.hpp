@@ -26,7 +26,7 @@ class StreamCallChecker {
     const CollectiveKind kind = call.kind;
     check_rank(checker_.name("root").call, "root", root, checker_.ranks());
     if (call.reduction > Reduction::max) checker_.name("reduction").refuse("is no dp::Reduction");
-    const bool from_root = kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
+    const bool from_root = is_from_root(kind);
     const bool reads = !from_root || rank_ == root;
     const bool writes = from_root || !has_root(kind) || rank_ == root;
     const ArgumentName inputs =

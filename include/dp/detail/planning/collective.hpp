@@ -50,8 +50,7 @@ struct Collective {
   /// Empty if its kind has none, or nothing travels.
   std::optional<int> root() const {
     if (!has_root(kind) || transfers.empty()) return std::nullopt;
-    const bool sends = kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
-    return (sends ? transfers[0].sources : transfers[0].targets).front().rank;
+    return (is_from_root(kind) ? transfers[0].sources : transfers[0].targets).front().rank;
   }
 
   /// The first `sources` layouts are the sources, and the rest the targets.

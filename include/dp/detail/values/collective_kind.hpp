@@ -33,9 +33,12 @@ constexpr bool is_reduction(CollectiveKind kind) {
          kind == CollectiveKind::reduce_scatter;
 }
 
+constexpr bool is_from_root(CollectiveKind kind) {
+  return kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
+}
+
 constexpr bool has_root(CollectiveKind kind) {
-  return kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter ||
-         kind == CollectiveKind::gather || kind == CollectiveKind::reduce;
+  return is_from_root(kind) || kind == CollectiveKind::gather || kind == CollectiveKind::reduce;
 }
 
 /// Whether NCCL carries it out as sends and receives, each of which links two ranks.
