@@ -88,17 +88,22 @@ std::string size_label(std::uint64_t bytes) {
 void print_measurements(const Report& report, const std::string& operation) {
   constexpr std::size_t width = 8;
   std::cout << wrapped("timing  ", report.measurement_summary);
-  // The call that is shown has root 0, which may have rows of its own.
+  // A Communicator's choices of links are named in several words.
+  const auto is_of_links = [](const RouteMeasurement& row) {
+    return row.chosen.find(' ') != std::string::npos;
+  };
+  // The call that is shown has root 0, which may have rows of its own for links, sizes or both.
   std::optional<int> root;
+  std::optional<int> root_for_links;
   for (const RouteMeasurement& row : report.measurements) {
-    if (row.operation == operation && row.root == 0) root = 0;
+    if (row.operation == operation && row.root == 0) (is_of_links(row) ? root_for_links : root) = 0;
   }
   std::vector<RouteMeasurement> sizes;
   for (const RouteMeasurement& row : report.measurements) {
-    const bool shown = row.operation == operation && row.root == root;
-    // A Communicator's choices of links are named in several words. All build on the first.
-    const bool of_links = row.chosen.find(' ') != std::string::npos;
+    const bool of_links = is_of_links(row);
+    const bool shown = row.operation == operation && row.root == (of_links ? root_for_links : root);
     if (shown && !of_links) sizes.push_back(row);
+    // All choices of links build on the first.
     if (!of_links || (!shown && &row != report.measurements.data())) continue;
     std::vector<std::string> times;
     for (const auto& [route, seconds] : row.times)

@@ -126,7 +126,8 @@ void Stopwatch::finish(const std::string& why_stopped) {
   std::string summary = "took " + duration_text(driver_.now() - start_);
   if (was_busy_) summary += " while other work kept a GPU busy, so only wide gaps count";
   if (!why_stopped.empty())
-    summary += "; " + why_stopped + ", so what was not timed keeps the fixed order";
+    summary += "; " + why_stopped +
+               ", so what was not timed keeps a more general choice or the fixed order";
   executor_.monitor().update([&](Report& report) {
     report.measurements = std::move(rows_);
     report.measurement_summary = std::move(summary);

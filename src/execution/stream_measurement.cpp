@@ -35,8 +35,9 @@ constexpr double useless_ratio = 2;
 /// Up to this ratio copy engines serve calls beside other work, which kernels would slow by about
 /// as much.
 constexpr double overlapped_copies_ratio = 1.25;
-/// A route gets no large sample if its small one takes so many times as long as pieces, and also
-/// more seconds than any fixed cost explains. It would lose, and use up the budget.
+/// NCCL gets no large sample if its small one takes so many times as long as pieces, and also more
+/// seconds than its fixed cost explains. It would lose, and use up the budget. Copies always get
+/// one, since their fixed cost grows with the ranks of a process.
 constexpr double far_behind_ratio = 4;
 constexpr double longest_small_sample = 2e-3;
 
@@ -71,10 +72,11 @@ class StreamEngine::Measurer {
     delay_ = stopwatch_.busy_delay(outputs_, communicator_call);
     choose_links();
     for (const CollectiveKind kind : timed_kinds) choose({kind, std::nullopt});
+    if (suspects_.empty()) return;
     // NCCL's ring leaves a slow link out for one root, and a root's own links carry most pieces.
     for (const CollectiveKind kind : timed_kinds) {
-      for (const int root : own_choice_roots_) {
-        if (has_root(kind) && root != usual_root()) choose({kind, root});
+      for (const int root : {suspects_[0].first, suspects_[0].second}) {
+        if (has_root(kind) && root != usual_root(ranks_, suspects_)) choose({kind, root});
       }
     }
   }
@@ -136,18 +138,10 @@ class StreamEngine::Measurer {
     return engine_.limits_.packet_vectors / 2 * sizeof(protocol::Vector);
   }
 
-  /// It stands for all that are on no suspect link.
-  int usual_root() const {
-    for (int rank = 0; rank < ranks_; ++rank) {
-      if (!protocol::has(suspects_, rank)) return rank;
-    }
-    return 0;
-  }
-
   Sample collective(Calls calls, std::uint64_t bytes, const Links& unused,
                     Route route = Route::kernels) const {
     const CollectiveKind kind = calls.kind;
-    const int root = has_root(kind) ? calls.root.value_or(usual_root()) : 0;
+    const int root = has_root(kind) ? calls.root.value_or(usual_root(ranks_, suspects_)) : 0;
     LaunchLimits limits = engine_.limits_;
     limits.through_host = limits.through_host || unused != Links(ranks_);
     if (bytes > packet_sample()) limits.packet_vectors = 0;
@@ -246,12 +240,8 @@ class StreamEngine::Measurer {
       }
     }
     Links slow(ranks_);
-    const auto suspect = [this](Pair pair) {
-      suspects_ |= protocol::only(pair.first) | protocol::only(pair.second);
-      own_choice_roots_ = {pair.first, pair.second};
-    };
     // A lone link has no others to be compared with.
-    if (times.size() == 1) suspect(times[0].second);
+    if (times.size() == 1) suspects_ = {times[0].second};
     if (times.size() < 2) return slow;
     for (auto& [seconds, pair] : times) {
       const Sample sample = exchange(pair, largest_ / 8, unused_);
@@ -262,7 +252,7 @@ class StreamEngine::Measurer {
     const double median = times[(times.size() - 1) / 2].first;
     for (const auto& [seconds, pair] : times) {
       if (seconds <= suspect_ratio * median + 2 * delay_) continue;
-      suspect(pair);
+      suspects_.insert(suspects_.begin(), pair);
       const std::uint64_t bytes = largest_ / 2;
       if (fastest_of(compare({exchange(pair, bytes, unused_), exchange(pair, bytes, links_)})) == 0)
         continue;
@@ -272,11 +262,10 @@ class StreamEngine::Measurer {
     return slow;
   }
 
-  /// Times a sample for each set of links to go round, and puts that into the report.
-  std::vector<Timing> compare_links(Calls calls, std::uint64_t bytes, const std::string& route,
-                                    const std::vector<Links>& sets,
-                                    const std::vector<Sample>& samples) {
-    std::vector<Timing> timings = compare(samples);
+  /// Reports a time for each set of links to go round. The budget must not be able to end between
+  /// this and the choice that it names.
+  void record_links(Calls calls, std::uint64_t bytes, const std::string& route,
+                    const std::vector<Links>& sets, const std::vector<Timing>& timings) {
     RouteMeasurement row{std::string(name_of(calls.kind)), bytes, {}, {}, calls.root};
     for (std::size_t i = 0; i < sets.size(); ++i) {
       const char* way = sets[i] == links_ ? " through the host" : " round slow links";
@@ -285,16 +274,17 @@ class StreamEngine::Measurer {
     }
     row.chosen = row.times[fastest_of(timings)].route;
     stopwatch_.record(std::move(row));
-    return timings;
   }
 
-  /// The same for an all-reduce, in which not even signals use the links of a set.
+  /// Times and reports an all-reduce for each set, whose links not even signals use.
   std::vector<Timing> compare_unused(std::uint64_t bytes, const std::string& route,
                                      const std::vector<Links>& sets) {
     std::vector<Sample> samples;
     for (const Links& set : sets)
       samples.push_back(collective({CollectiveKind::all_reduce}, bytes, set));
-    return compare_links({CollectiveKind::all_reduce}, bytes, route, sets, samples);
+    std::vector<Timing> timings = compare(samples);
+    record_links({CollectiveKind::all_reduce}, bytes, route, sets, timings);
+    return timings;
   }
 
   void choose_links() {
@@ -339,11 +329,13 @@ class StreamEngine::Measurer {
         for (LaunchPlan& plan : samples[i].plans)
           plan.parts[0].bypass = static_cast<std::uint8_t>(i);
       }
-      return compare_links(calls, bytes, "pieces", sets, samples);
+      return compare(samples);
     };
     const std::array sizes{largest_ / 64, largest_ / 4};
     const std::vector<Timing> low = times_at(sizes[0]);
     const std::vector<Timing> high = times_at(sizes[1]);
+    record_links(calls, sizes[0], "pieces", sets, low);
+    record_links(calls, sizes[1], "pieces", sets, high);
     const std::size_t small = fastest_of(low);
     const std::size_t large = fastest_of(high);
     // The choice changes where the lines through their times cross.
@@ -379,7 +371,8 @@ class StreamEngine::Measurer {
       const double most = std::max(longest_small_sample, far_behind_ratio * timings[0].seconds);
       for (std::size_t i = 0; i < timings.size(); ++i) {
         times.add(kind, timed[size][i], sizes[size], timings[i]);
-        if (size == 0 && timings[i].seconds - timings[i].doubt <= most)
+        if (size == 0 &&
+            (routes[i] != Route::nccl || timings[i].seconds - timings[i].doubt <= most))
           timed[1].push_back(routes[i]);
       }
     }
@@ -437,9 +430,8 @@ class StreamEngine::Measurer {
   std::vector<Memory> inputs_;  // For this process's ranks.
   std::vector<Memory> outputs_;
   Links links_;
-  Links unused_;                       // By signals too.
-  protocol::RankSet suspects_ = 0;     // The ends of the links that may be slow.
-  std::vector<int> own_choice_roots_;  // Those of the slowest.
+  Links unused_;                // By signals too.
+  std::vector<Pair> suspects_;  // The links that may be slow, from the slowest on.
   bool changed_links_ = false;
   bool times_copies_ = engine_.limits_.copy_piece != 0;
   double delay_ = 0;  // Stopwatch::busy_delay.

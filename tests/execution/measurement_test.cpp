@@ -1,5 +1,6 @@
 // Routes are chosen by their times on the simulator's clock. The options are the default ones.
 
+#include <set>
 #include <sstream>
 
 #include "dp/communicator.hpp"
@@ -315,6 +316,38 @@ TEST_CASE("a Communicator takes NCCL only from the root whose ring is fast", "[m
     fixture.run_on_streams(handles, root);
     CHECK((handles[0].report().last_route == "nccl") == (root == 1));
   }
+}
+
+TEST_CASE("an end of a Communicator's slowest link never chooses for other roots",
+          "[measurement]") {
+  TimedFixture fixture(sim::uniform(4, {LinkKind::nvlink, 1, true}), "peer-slow:0-1");
+  fixture.slow_down("peer-slow:2-3", 3);
+  std::set<std::optional<int>> roots;
+  for (const RouteMeasurement& row : fixture.sum_on_streams().measurements) roots.insert(row.root);
+  CHECK(roots == std::set<std::optional<int>>{std::nullopt, 0, 1});
+}
+
+TEST_CASE("the time to queue copies for many ranks is not taken for a low rate", "[measurement]") {
+  sim::Description description = sim::uniform(3, {LinkKind::nvlink, 1, true});
+  description.speeds.host_launch *= 40;
+  const Report report = TimedFixture(description).sum_on_streams();
+  const auto timed_copies = [](const RouteMeasurement& row) {
+    return row.operation == "all_reduce" && row.times.back().route == "copies";
+  };
+  CHECK(std::count_if(report.measurements.begin(), report.measurements.end(), timed_copies) == 2);
+}
+
+TEST_CASE("a choice of links that the budget cuts short is not reported", "[measurement]") {
+  TimedFixture fixture("gtx1080ti-x2");
+  fixture.options.measure_budget = std::chrono::milliseconds(GENERATE(range(10, 40, 4)));
+  CAPTURE(fixture.options.measure_budget);
+  const Report report = fixture.sum_on_streams();
+  CHECK_THAT(report.measurement_summary, ContainsSubstring("ran out"));
+  const auto rows_at = [&](std::uint64_t bytes) {
+    return std::count_if(report.measurements.begin(), report.measurements.end(),
+                         [bytes](const RouteMeasurement& row) { return row.bytes == bytes; });
+  };
+  CHECK(rows_at(16 << 10) == rows_at(256 << 10));
 }
 
 TEST_CASE("a Communicator adds staging to the user's order, and follows it", "[measurement]") {

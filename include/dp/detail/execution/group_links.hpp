@@ -12,6 +12,7 @@
 #include "dp/detail/execution/child_probe.hpp"
 #include "dp/detail/execution/link_timer.hpp"
 #include "dp/detail/links/link_table.hpp"
+#include "dp/detail/planning/route_times.hpp"
 
 namespace dp::detail {
 
@@ -170,14 +171,7 @@ class GroupLinks {
   std::vector<int> telling_roots() const {
     if (lagging_.empty() || count() == 2) return {0};
     const auto [a, b] = *lagging_.begin();
-    std::vector<int> lagging_links(count());
-    for (const auto& [from, to] : lagging_) {
-      ++lagging_links[from];
-      ++lagging_links[to];
-    }
-    lagging_links[a] = lagging_links[b] = count();
-    const auto other = static_cast<int>(
-        std::min_element(lagging_links.begin(), lagging_links.end()) - lagging_links.begin());
+    const int other = usual_root(count(), {lagging_.begin(), lagging_.end()});
     return {rank_at(other), rank_at(a), rank_at(b)};
   }
 

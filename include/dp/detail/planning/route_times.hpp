@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "dp/detail/values/collective_kind.hpp"
@@ -45,6 +46,18 @@ inline std::size_t fastest_of(const std::vector<Timing>& timings) {
       best = i;
   }
   return best;
+}
+
+/// The root whose times stand for all that have none of their own. It is on the fewest of the
+/// `slow` links, and if possible not on the first, whose ends are timed apart.
+inline int usual_root(int ranks, const std::vector<std::pair<int, int>>& slow) {
+  std::vector<int> links(ranks);
+  for (const auto& [a, b] : slow) {
+    ++links[a];
+    ++links[b];
+  }
+  if (!slow.empty()) links[slow[0].first] = links[slow[0].second] = ranks;
+  return static_cast<int>(std::min_element(links.begin(), links.end()) - links.begin());
 }
 
 /// What each route took for each kind of call at a few sizes, and so would take at any.
