@@ -36,7 +36,7 @@ CheckedCalls::CheckedCalls(std::vector<Communicator> ranks, const Options& optio
   const bool joins = protocol::has_output_shares(kind);
   const bool sums = is_reduction(kind);
   const bool from_root = is_from_root(kind);
-  const bool to_root = has_root(kind) && !from_root;
+  const bool to_root = is_to_root(kind);
   if (model.empty()) {
     const auto count = std::max<std::int64_t>(1, static_cast<std::int64_t>(bytes / 4 / shares));
     model.emplace_back(static_cast<void*>(nullptr), Device::host(), DType::float32, Shape{count});

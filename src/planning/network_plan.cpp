@@ -88,7 +88,7 @@ class NetworkPlanner {
         reduction_(reduction),
         root_(root),
         from_root_(is_from_root(kind)),
-        to_root_(kind == CollectiveKind::reduce || kind == CollectiveKind::gather),
+        to_root_(is_to_root(kind)),
         places_(layout.part_places()) {
     for (int machine = 0; machine < machines_.count(); ++machine) {
       while (scale_ < machines_.size_of(machine)) scale_ *= 2;

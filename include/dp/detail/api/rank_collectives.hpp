@@ -97,7 +97,7 @@ inline Collective matched_collective(const CallContext& context, const Matching&
     call.inputs = call.outputs = parts;
   }
   if (root_sends) call.inputs = inputs[lead.peer];
-  if (has_root(lead.kind) && !root_sends) call.outputs = outputs[lead.peer];
+  if (is_to_root(lead.kind)) call.outputs = outputs[lead.peer];
   try {
     Collective collective = make_collective(context, call);
     collective.call = lead.call();

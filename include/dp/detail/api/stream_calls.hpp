@@ -28,7 +28,7 @@ class StreamCallChecker {
     if (call.reduction > Reduction::max) checker_.name("reduction").refuse("is no dp::Reduction");
     const bool from_root = is_from_root(kind);
     const bool reads = !from_root || rank_ == root;
-    const bool writes = from_root || !has_root(kind) || rank_ == root;
+    const bool writes = !is_to_root(kind) || rank_ == root;
     const ArgumentName inputs =
         checker_.name(one_argument ? "tensor" : (from_root ? "source" : "input"));
     const ArgumentName outputs =

@@ -73,7 +73,7 @@ struct Roles {
   DP_DETAIL_HOST_DEVICE static Roles of(CollectiveKind kind, unsigned root, unsigned ranks) {
     const RankSet all = first_ranks(ranks);
     const bool from_root = is_from_root(kind);
-    const bool to_root = kind == CollectiveKind::reduce || kind == CollectiveKind::gather;
+    const bool to_root = is_to_root(kind);
     return {has_output_shares(kind) ? 0 : (from_root ? only(root) : all), all,
             has_input_shares(kind) ? 0 : (to_root ? only(root) : all)};
   }

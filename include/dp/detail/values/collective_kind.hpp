@@ -37,9 +37,11 @@ constexpr bool is_from_root(CollectiveKind kind) {
   return kind == CollectiveKind::broadcast || kind == CollectiveKind::scatter;
 }
 
-constexpr bool has_root(CollectiveKind kind) {
-  return is_from_root(kind) || kind == CollectiveKind::gather || kind == CollectiveKind::reduce;
+constexpr bool is_to_root(CollectiveKind kind) {
+  return kind == CollectiveKind::gather || kind == CollectiveKind::reduce;
 }
+
+constexpr bool has_root(CollectiveKind kind) { return is_from_root(kind) || is_to_root(kind); }
 
 /// Whether NCCL carries it out as sends and receives, each of which links two ranks.
 constexpr bool is_point_to_point(CollectiveKind kind) {
