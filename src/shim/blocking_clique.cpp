@@ -1,11 +1,11 @@
 #include "shim/blocking_clique.hpp"
 
 #include <algorithm>
-#include <list>
 #include <utility>
 
 #include "probe/probe_in_child.hpp"
 #include "shim/batches.hpp"
+#include "shim/plan_cache.hpp"
 
 namespace dp::detail::shim {
 
@@ -14,18 +14,20 @@ namespace dp::detail::shim {
 /// A kept plan stays right when an address is freed and reused. Small buffers are touched only by
 /// their own GPU's kernels, which reach whatever NCCL's could. Those that links read or write in
 /// place are looked up again before every run.
-class BlockingClique::PlanCache {
+class BlockingClique::Rounds {
  public:
-  PlanCache(const Clique& clique, Engine& engine) : clique_(clique), engine_(engine) {}
+  Rounds(const Clique& clique, Engine& engine) : clique_(clique), engine_(engine) {}
 
   void run(RankCalls calls) {
-    CachedRound* kept = seen_before(calls);
+    std::size_t count = 0;
+    for (const std::vector<RankCall>& own : calls) count += own.size();
+    KeptPlans* kept = cache_.seen_before(calls, count, calls.size());
     if (kept == nullptr) return run_once(lower(std::move(calls), nullptr));
     if (kept->prepared.empty() || !still_direct(kept->direct)) {
       kept->prepared.clear();
       kept->direct.clear();
       Batches batches = lower(std::move(calls), &kept->direct);
-      if (!batches.temporaries.empty() || batches.collectives.size() > most_collectives) {
+      if (!batches.temporaries.empty() || batches.collectives.size() > Cache::most_operations) {
         return run_once(std::move(batches));
       }
       kept->prepared.reserve(batches.collectives.size());
@@ -37,41 +39,11 @@ class BlockingClique::PlanCache {
   }
 
  private:
-  struct CachedRound {
-    RankCalls calls;
+  struct KeptPlans {
     std::vector<Engine::Prepared> prepared;  // Empty until the round has come twice.
     TensorList direct;
   };
-
-  /// With fewer calls per rank, planning costs too little to be worth device memory for tables.
-  static constexpr std::size_t least_calls = 8;
-  static constexpr std::size_t most_calls = std::size_t{1} << 17;
-  static constexpr std::size_t most_rounds = 32;
-  static constexpr std::size_t most_collectives = 8;
-
-  static std::size_t count(const RankCalls& calls) {
-    std::size_t total = 0;
-    for (const std::vector<RankCall>& own : calls) total += own.size();
-    return total;
-  }
-
-  /// Null the first time. A loop over more rounds than fit thus allocates no tables at all.
-  CachedRound* seen_before(const RankCalls& calls) {
-    const std::size_t size = count(calls);
-    if (size < least_calls * calls.size() || size > most_calls) return nullptr;
-    const auto found = std::find_if(kept_.begin(), kept_.end(),
-                                    [&](const CachedRound& kept) { return kept.calls == calls; });
-    if (found != kept_.end()) {
-      kept_.splice(kept_.begin(), kept_, found);
-      return &kept_.front();
-    }
-    kept_.push_front({calls, {}, {}});
-    for (kept_calls_ += size; kept_calls_ > most_calls || kept_.size() > most_rounds;) {
-      kept_calls_ -= count(kept_.back().calls);
-      kept_.pop_back();
-    }
-    return nullptr;
-  }
+  using Cache = PlanCache<RankCalls, KeptPlans>;
 
   /// With `direct` the collectives are fit to keep, and that lists what must not change for them.
   Batches lower(RankCalls calls, TensorList* direct) {
@@ -102,14 +74,13 @@ class BlockingClique::PlanCache {
 
   const Clique& clique_;
   Engine& engine_;
-  std::list<CachedRound> kept_;  // Most recently used first.
-  std::size_t kept_calls_ = 0;
+  Cache cache_;
 };
 
 BlockingClique::BlockingClique(Host& host, std::string id, const DeviceList& devices)
     : Clique(host, std::move(id)),
       group_(devices, host.options(), probe_in_child),
-      plans_(std::make_unique<PlanCache>(*this, *group_.engine())) {
+      rounds_(std::make_unique<Rounds>(*this, *group_.engine())) {
   write_record();
 }
 
@@ -123,7 +94,7 @@ void BlockingClique::abort(int rank) {
 
 bool BlockingClique::wait(Rendezvous::Ticket& ticket, Rendezvous::Clock::time_point until) {
   const auto run_round = [this](RankCalls calls) {
-    plans_->run(std::move(calls));
+    rounds_->run(std::move(calls));
     write_record(true);
   };
   return rendezvous().wait(ticket, run_round, until);

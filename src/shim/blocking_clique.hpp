@@ -29,10 +29,10 @@ class BlockingClique final : public Clique {
   bool wait(Rendezvous::Ticket& ticket, Rendezvous::Clock::time_point until);
 
  private:
-  class PlanCache;
+  class Rounds;
 
   Group group_;
-  std::unique_ptr<PlanCache> plans_;
+  std::unique_ptr<Rounds> rounds_;
 };
 
 }  // namespace dp::detail::shim

@@ -53,16 +53,27 @@ void StreamCalls::enqueue() {
 void StreamCalls::plan(Run& run, const Partners& partners) {
   StreamClique& clique = run.clique();
   const Device gpu = run.member.device();
+  StreamClique::Rank& own = clique.own(run.member.rank);
+  const std::lock_guard lock(own.mutex);
+  StreamClique::Plans* const kept =
+      run.factors.empty() ? own.cache.seen_before(run.calls, run.calls.size(), 1) : nullptr;
+  if (kept != nullptr) run.plans = *kept;
+  // A lookup takes longer than a small buffer's transfer, so a kept plan repeats only the others.
+  const std::uint64_t least =
+      run.plans ? clique.engine().engine().options().bucket_bytes / 32 + 1 : 1;
   for (const RankCall& call : run.calls) {
-    if (call.input.bytes != 0) clique.check_reachable(gpu, call.input);
-    if (call.output.bytes != 0 && !(call.output == call.input))
+    if (call.input.bytes >= least) clique.check_reachable(gpu, call.input);
+    if (call.output.bytes >= least && !(call.output == call.input))
       clique.check_reachable(gpu, call.output);
   }
   for (const Stream stream : run.streams)
     run.capturing = clique.is_capturing(run.member.rank, stream) || run.capturing;
-  StreamClique::Rank& own = clique.own(run.member.rank);
-  run.plans =
-      plan_calls(clique.engine(), run.member.rank, run.calls, run.factors, own.scratch.data());
+  if (!run.plans) {
+    run.plans = std::make_shared<std::vector<LaunchPlan>>(
+        plan_calls(clique.engine(), run.member.rank, run.calls, run.factors, own.scratch.data()));
+    if (kept != nullptr && run.plans->size() <= StreamClique::Cache::most_operations)
+      *kept = run.plans;
+  }
 
   // Kernels that wait for each other cannot share a stream, and NCCL's threads, which launch
   // between machines, have per-thread streams of their own.
@@ -83,14 +94,14 @@ void StreamCalls::enqueue(const Partners& partners) {
     if (own.aborted)
       throw NcclError(nccl_code::invalid_usage, "the communicator has been aborted or revoked");
     own.captured = own.captured || run->capturing;
-    most = std::max(most, run->plans.size());
+    most = std::max(most, run->plans->size());
   }
   for (const Run* run : partners) order_streams(*run, true);
   // In turns, since CUDA queues only so many launches behind one that waits.
   for (std::size_t i = 0; i < most; ++i) {
     for (const Run* run : partners) {
-      if (i >= run->plans.size()) continue;
-      run->clique().engine().enqueue(run->member.rank, run->plans[i], run->stream,
+      if (i >= run->plans->size()) continue;
+      run->clique().engine().enqueue(run->member.rank, (*run->plans)[i], run->stream,
                                      communicator_call);
     }
   }

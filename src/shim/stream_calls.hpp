@@ -30,7 +30,7 @@ class StreamCalls {
     std::vector<RankCall> calls = {};
     Factors factors = {};
     std::vector<Stream> streams = {};
-    std::vector<LaunchPlan> plans = {};
+    StreamClique::Plans plans = nullptr;
     Stream stream = nullptr;  ///< The one that takes the kernels.
     bool capturing = false;
 

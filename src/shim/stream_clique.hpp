@@ -5,6 +5,7 @@
 
 #include "dp/detail/group/stream_group.hpp"
 #include "shim/clique.hpp"
+#include "shim/plan_cache.hpp"
 
 namespace dp::detail::shim {
 
@@ -12,13 +13,17 @@ namespace dp::detail::shim {
 /// them, or one of a job's.
 class StreamClique final : public Clique {
  public:
+  using Plans = std::shared_ptr<const std::vector<LaunchPlan>>;
+  using Cache = PlanCache<std::vector<RankCall>, Plans>;
+
   /// What each of its ranks has beside the engine's.
   struct Rank {
     OwnedStream stream;  ///< For calls that cannot go on the program's own.
     OwnedEvent event;    ///< Passes from one stream to another.
     Memory scratch;      ///< Holds inputs that have been multiplied by a factor.
-    /// Held while calls are queued, and guards the next two.
+    /// Held while calls are planned or queued, and guards the next three.
     std::mutex mutex;
+    Cache cache;
     bool aborted = false;
     bool captured = false;             ///< Some graph has a call of it.
     std::atomic<bool> refused{false};  ///< A call has met the clique's failure.

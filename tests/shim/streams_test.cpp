@@ -76,6 +76,29 @@ TEST_CASE("in stream mode a group's like calls are one, unless they feed each ot
   CHECK(numbers_at(a[1] + 10, 190) == series(190, 3030, 3));
 }
 
+TEST_CASE("in stream mode a group that comes again moves what its buffers hold then", "[nccl]") {
+  StreamJob job(2);
+  constexpr int large = 1024;
+  const auto big = job.world.numbers(2, large);
+  const auto small = job.world.numbers(2, 20);
+  const auto broadcasts = [&](int rank, int root) {
+    job.call(rank, {Op::broadcast, big[rank], big[rank], large, nccl_int32, 0, root});
+    for (std::int32_t* part = small[rank]; part < small[rank] + 20; part += 2)
+      job.call(rank, {Op::broadcast, part, part, 2, nccl_int32, 0, root});
+  };
+  int first = 0;
+  for (const int root : {0, 0, 0, 1, 0, 1, 1}) {
+    first += 5000;
+    std::iota(big[root], big[root] + large, first);
+    std::iota(small[root], small[root] + 20, -first);
+    job.run([&](int rank) { broadcasts(rank, root); });
+    CHECK(numbers_at(big[1 - root], large) == series(large, first));
+    CHECK(numbers_at(small[1 - root], 20) == series(20, -first));
+  }
+  job.world.machine.free(big[1]);
+  CHECK(job.world.for_all(2, [&](int rank) { broadcasts(rank, 0); }) == code::invalid_argument);
+}
+
 TEST_CASE("a communicator's calls follow and hold back each stream of their group", "[nccl]") {
   StreamJob job(2);
   const sim::Machine& machine = job.world.machine;
