@@ -7,10 +7,9 @@ namespace {
 /// The head and the tail are each shorter than this.
 constexpr unsigned edge_threads = 32;
 
-__global__ void __launch_bounds__(block_threads) checksum_tiles(const TiledArguments arguments) {
-  SummedRecord range = record_of_block<SummedRecord>(arguments);
-  if ((range.flags & from_scratch) != 0) range.from += arguments.scratch;
-  const unsigned tile = blockIdx.x - range.first_tile;
+/// This thread's part. `tile` counts from the range's first.
+__device__ __forceinline__ std::uint64_t checksum_of_tile(const SummedRecord& range,
+                                                          unsigned tile) {
   const std::uint64_t start = std::uint64_t{tile} * tile_bytes;
   const VectorReader reader(range.from, range.bytes, static_cast<unsigned>(0 - range.position) % 16,
                             16);
@@ -30,7 +29,23 @@ __global__ void __launch_bounds__(block_threads) checksum_tiles(const TiledArgum
               : start + tile_bytes >= range.bytes && edge < range.bytes) {
     sum += checksum_of(load_at<unsigned char>(range.from + edge), range.position + edge);
   }
-  add_up(sum, arguments.results + range.word);
+  return sum;
+}
+
+// With more registers, too few blocks would fit a multiprocessor to keep its memory busy.
+__global__ void __launch_bounds__(block_threads, 5) checksum_tiles(const TiledArguments arguments) {
+  unsigned tile = blockIdx.x * checksum_block_tiles;
+  const unsigned end = min(tile + checksum_block_tiles, static_cast<unsigned>(arguments.tiles));
+  while (tile < end) {
+    SummedRecord range = record_of_tile<SummedRecord>(arguments, tile);
+    if ((range.flags & from_scratch) != 0) range.from += arguments.scratch;
+    std::uint64_t sum = 0;
+#pragma unroll 1
+    do {
+      sum += checksum_of_tile(range, tile - range.first_tile);
+    } while (++tile < end && std::uint64_t{tile - range.first_tile} * tile_bytes < range.bytes);
+    add_up(sum, arguments.results + range.word);
+  }
 }
 
 }  // namespace

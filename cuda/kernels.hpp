@@ -64,6 +64,7 @@ struct TiledArguments {
   const std::uint32_t* tile_records;
   std::uint64_t scratch;
   std::uint64_t* results;
+  std::uint64_t tiles;
   std::uint64_t index_shift;
   std::uint64_t block_bytes;  ///< Of a projection.
 };
@@ -100,6 +101,8 @@ struct BurnArguments {
 const void* move_kernel(bool strided, bool summed) noexcept;
 /// For moves that only read. It needs fewer registers still.
 const void* checksum_kernel() noexcept;
+/// A block of that kernel takes this many tiles, which share its search and its sum.
+inline constexpr unsigned checksum_block_tiles = 2;
 /// Null if the dtype cannot be projected.
 const void* project_kernel(DType dtype) noexcept;
 /// Takes ReduceArguments, and block_threads * mean_elements elements in a block.

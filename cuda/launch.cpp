@@ -29,6 +29,7 @@ TiledArguments tiled_arguments(void* table, const TiledLaunch& launch, void* scr
           reinterpret_cast<const std::uint32_t*>(bytes + launch.tile_records_at),
           reinterpret_cast<std::uintptr_t>(scratch),
           static_cast<std::uint64_t*>(table),
+          launch.tiles,
           launch.index_shift,
           block};
 }
@@ -131,9 +132,13 @@ Status CudaDriver::launch(Queue queue, const protocol::Launch& launch) {
 Status CudaDriver::move(Queue queue, void* table, const TableEntry& entry, void* scratch) {
   const TiledLaunch launch = TiledLaunch::of(entry);
   return on_device(queue.device, [&] {
-    const void* kernel = launch.summed == 2 ? checksum_kernel()
-                                            : move_kernel(launch.strided != 0, launch.summed != 0);
-    return launch_here(kernel, launch.tiles, tiled_arguments(table, launch, scratch), queue.stream);
+    const TiledArguments arguments = tiled_arguments(table, launch, scratch);
+    if (launch.summed == 2) {
+      const std::uint64_t blocks = (launch.tiles + checksum_block_tiles - 1) / checksum_block_tiles;
+      return launch_here(checksum_kernel(), blocks, arguments, queue.stream);
+    }
+    return launch_here(move_kernel(launch.strided != 0, launch.summed != 0), launch.tiles,
+                       arguments, queue.stream);
   });
 }
 

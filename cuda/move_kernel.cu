@@ -160,7 +160,8 @@ __device__ __forceinline__ void move_strided(Sink& sink, const StridedRecord& st
 
 template <bool AnyStrided, bool AnySummed>
 __global__ void __launch_bounds__(block_threads) move_tiles(const TiledArguments arguments) {
-  auto move = record_of_block<std::conditional_t<AnySummed, SummedRecord, MoveRecord>>(arguments);
+  auto move = record_of_tile<std::conditional_t<AnySummed, SummedRecord, MoveRecord>>(arguments,
+                                                                                      blockIdx.x);
   if ((move.flags & from_scratch) != 0) move.from += arguments.scratch;
   if ((move.flags & to_scratch) != 0) move.to += arguments.scratch;
   const unsigned tile = blockIdx.x - move.first_tile;

@@ -13,7 +13,7 @@ static_assert(thread_bytes == least_projected_bytes && most_projected_bytes <= t
 template <class T>
 __global__ void __launch_bounds__(block_threads) project_tiles(const TiledArguments arguments) {
   constexpr unsigned count = thread_bytes / sizeof(T);
-  const SummedRecord range = record_of_block<SummedRecord>(arguments);
+  const SummedRecord range = record_of_tile<SummedRecord>(arguments, blockIdx.x);
   const std::uint64_t at =
       std::uint64_t{blockIdx.x - range.first_tile} * tile_bytes + threadIdx.x * thread_bytes;
   const std::uint64_t address =

@@ -16,16 +16,16 @@ __device__ __forceinline__ void store_at(std::uint64_t address, T value) {
   *reinterpret_cast<T*>(address) = value;
 }
 
-/// The record of this block's tile.
+/// `tile` counts from the launch's first.
 template <class Record>
-__device__ __forceinline__ Record record_of_block(const TiledArguments& arguments) {
+__device__ __forceinline__ Record record_of_tile(const TiledArguments& arguments, unsigned tile) {
   const auto* records = static_cast<const Record*>(arguments.records);
-  const std::uint32_t* index = arguments.tile_records + (blockIdx.x >> arguments.index_shift);
+  const std::uint32_t* index = arguments.tile_records + (tile >> arguments.index_shift);
   unsigned low = __ldg(index);
   unsigned high = arguments.index_shift == 0 ? low : __ldg(index + 1);
   while (low < high) {
     const unsigned middle = high - (high - low) / 2;
-    if (records[middle].first_tile <= blockIdx.x) {
+    if (records[middle].first_tile <= tile) {
       low = middle;
     } else {
       high = middle - 1;
