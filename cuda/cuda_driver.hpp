@@ -108,6 +108,9 @@ class CudaDriver final : public Driver, public Inspector, public Sharing {
   void enter(Phase phase, const char* name) noexcept override;
   void leave() noexcept override;
 
+  // slice_clock.cpp
+  std::unique_ptr<SliceClock> slice_clock(Device gpu, const char* call) override;
+
   // inspection.cpp
   CardList cards() override;
 

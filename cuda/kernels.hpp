@@ -95,6 +95,19 @@ struct BurnArguments {
   float* sink;  ///< Null. The compiler cannot know, and so keeps the arithmetic.
 };
 
+/// In pinned memory.
+struct SliceClockState {
+  std::uint64_t wanted;   ///< The launch that may run. Any other ends.
+  std::uint64_t running;  ///< The latest launch that has begun.
+  std::uint64_t nanoseconds;
+};
+
+struct SliceClockArguments {
+  volatile SliceClockState* state;
+  std::uint64_t launch;
+  std::uint64_t limit_nanoseconds;
+};
+
 // The kernels, as cudaLaunchKernel takes them.
 
 /// Those without strides or sums need fewer registers, and so keep more loads in flight.
@@ -112,5 +125,7 @@ inline constexpr unsigned mean_elements = 8;
 const void* reduce_kernel(DType dtype, bool summed) noexcept;
 /// Multiplies and adds for the given time, and touches no memory.
 const void* burn_kernel() noexcept;
+/// For one thread, which counts the time in which it runs.
+const void* slice_clock_kernel() noexcept;
 
 }  // namespace dp::detail::gpu

@@ -77,7 +77,8 @@ Status load_all(const std::vector<const void*>& kernels) {
 Status load_kernels() {
   std::vector<const void*> kernels{checksum_kernel(),        move_kernel(false, false),
                                    move_kernel(false, true), move_kernel(true, false),
-                                   move_kernel(true, true),  exact_mean_kernel()};
+                                   move_kernel(true, true),  exact_mean_kernel(),
+                                   slice_clock_kernel()};
   for (std::size_t i = 0; i < dtype_rows.size(); ++i) {
     const auto dtype = static_cast<DType>(i);
     kernels.insert(kernels.end(), {reduce_kernel(dtype, false), reduce_kernel(dtype, true),

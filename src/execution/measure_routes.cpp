@@ -159,16 +159,18 @@ class RouteTimer {
     std::vector<Row> rows = {};
   };
 
+  double busy_delay() { return stopwatch_.busy_delay_in_own_slices(calls_.outputs(), call_); }
+
   Series& add_series(CollectiveKind kind, std::optional<int> root) {
     const std::uint64_t unit = executor_.ranks().size() * flat_alignment;
-    Series series{kind, root, stopwatch_.busy_delay(calls_.outputs(), call_)};
+    Series series{kind, root, busy_delay()};
     for (const int halvings : sample_halvings) {
       // On a busy GPU the middle sizes would show only waits, and use up the budget.
       if (series.delay > 0 && halvings != sample_halvings.front() && halvings > 2) continue;
       const std::uint64_t bytes = std::max((largest_ >> halvings) / unit * unit, unit);
       if (series.rows.empty() || bytes > series.rows.back().bytes) add_row(series, bytes);
     }
-    series.delay = std::max(series.delay, stopwatch_.busy_delay(calls_.outputs(), call_));
+    series.delay = std::max(series.delay, busy_delay());
     // A route waits for a busy GPU once for each trip to it, and its smallest call is all waiting.
     for (const Sample& each : series.rows.front().samples) {
       if (series.delay > 0) series.delay = std::max(series.delay, each.seconds);

@@ -1,8 +1,8 @@
 #include "dp/detail/execution/stopwatch.hpp"
 
 #include <algorithm>
+#include <gsl/util>
 
-#include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/allowed_transports.hpp"
 
 namespace dp::detail {
@@ -22,6 +22,8 @@ constexpr double hopeless_ratio = 1.5;
 /// An idle GPU runs a tiny kernel in some 10 us, and another program's time slice is milliseconds.
 constexpr Duration longest_idle_launch = std::chrono::microseconds(250);
 constexpr std::size_t busy_samples = 5;
+constexpr Duration longest_in_one_slice = std::chrono::microseconds(1500);
+constexpr int most_attempts = 3;
 
 double in_seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -57,12 +59,38 @@ double Stopwatch::time(const Contender& contender) {
   // This also lines the processes up.
   if (any(driver_.now() - start_ >= executor_.options().measure_budget))
     throw Stopped{"the budget (DP_MEASURE) ran out"};
+  return in_seconds(slowest(time_of(contender.run))) / contender.calls;
+}
+
+Duration Stopwatch::time_of(const std::function<void()>& run) {
+  for (int attempt = 1; clock_ && !was_busy_; ++attempt) {
+    const std::optional<Duration> first = clock_->start();
+    const Duration begin = driver_.now();
+    if (first) run();
+    const Duration wall = driver_.now() - begin;
+    const std::optional<Duration> last = first ? clock_->read() : std::nullopt;
+    if (!last) {
+      // A first run may free memory, and so wait for the clock. If all do, the clock is of no use.
+      stop_clock();
+      was_busy_ = attempt >= 2;
+      continue;
+    }
+    const Duration own = *last - *first;
+    if (wall - own < longest_idle_launch) return wall;
+    // The host works on while the clock stands, so a run that fits a slice gets another chance.
+    if (own > longest_in_one_slice || attempt >= most_attempts) return own;
+  }
   const Duration begin = driver_.now();
-  contender.run();
-  return in_seconds(slowest(driver_.now() - begin)) / contender.calls;
+  run();
+  return driver_.now() - begin;
+}
+
+void Stopwatch::stop_clock() noexcept {
+  if (clock_) clock_->stop();
 }
 
 std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders) {
+  const auto end = gsl::finally([this] { stop_clock(); });
   std::vector<std::vector<double>> samples(contenders.size());  // Each in rising order.
   for (std::size_t round = 0; round < (was_busy_ ? most_busy_rounds : most_rounds); ++round) {
     double best = 0;
@@ -82,21 +110,21 @@ std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders)
   return timings;
 }
 
-double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call) {
+std::map<int, Duration> Stopwatch::waits(const std::vector<Memory>& memory, const char* call) {
+  const auto end = gsl::finally([this] { stop_clock(); });
   const Options& options = executor_.options();
-  Duration worst{};
+  std::map<int, Duration> waits;
   for (std::size_t rank = 0; rank < memory.size(); ++rank) {
     const Queue queue = executor_.workspace()
                             .stream({PlanStream::Kind::kernels, static_cast<int>(rank)}, 1, call)
                             .queue();
+    if (waits.count(queue.device.ordinal()) != 0) continue;
     ReduceLaunch launch;
     launch.elements = probe_bytes / 2 / sizeof(float);
     launch.input_count = 1;
     launch.inputs[0] = memory[rank].data();
     launch.output = memory[rank].data() + probe_bytes / 2;
-    std::array<Duration, busy_samples> times{};
-    for (Duration& each : times) {
-      const Duration begin = driver_.now();
+    const auto run = [&] {
       check(driver_, driver_.reduce(queue, launch), call, queue.device);
       // After a query that fails the kernel may still run, and so still need its memory.
       const Status status = poll_for(driver_, options.transfer_timeout, [&] {
@@ -105,14 +133,34 @@ double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call
       if (status.pending())
         give_up(options, call, Failure::hang({queue.device}, options.transfer_timeout));
       check(driver_, status, call, queue.device);
-      each = driver_.now() - begin;
-    }
+    };
+    std::array<Duration, busy_samples> times{};
+    for (Duration& each : times) each = time_of(run);
     std::sort(times.begin(), times.end());
-    if (times[busy_samples / 2] > longest_idle_launch) worst = std::max(worst, times.back());
+    if (times[busy_samples / 2] > longest_idle_launch) waits[queue.device.ordinal()] = times.back();
   }
+  return waits;
+}
+
+double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call) {
+  Duration worst{};
+  for (const auto& [gpu, wait] : waits(memory, call)) worst = std::max(worst, wait);
   worst = slowest(worst);
   was_busy_ = was_busy_ || worst != Duration::zero();
   return in_seconds(worst);
+}
+
+double Stopwatch::busy_delay_in_own_slices(const std::vector<Memory>& memory, const char* call) {
+  if (!clock_ && !was_busy_) {
+    const std::map<int, Duration> busy = waits(memory, call);
+    if (busy.empty()) return 0;
+    // The slices of several GPUs need never coincide, and a wait for the clock must not time out.
+    const Options& options = executor_.options();
+    const Duration timeout = std::min(options.transfer_timeout, options.nccl_timeout);
+    if (busy.size() == 1 && timeout >= 5 * SliceClock::longest_launch)
+      clock_ = inspector_of(driver_).slice_clock(busy.begin()->first, call);
+  }
+  return busy_delay(memory, call);
 }
 
 void Stopwatch::record(RouteMeasurement row) {
@@ -124,7 +172,10 @@ void Stopwatch::record(RouteMeasurement row) {
 
 void Stopwatch::finish(const std::string& why_stopped) {
   std::string summary = "took " + duration_text(driver_.now() - start_);
-  if (was_busy_) summary += " while other work kept a GPU busy, so only wide gaps count";
+  if (was_busy_ || clock_) {
+    summary += " while other work kept a GPU busy, so ";
+    summary += was_busy_ ? "only wide gaps count" : "the times leave out its time slices";
+  }
   if (!why_stopped.empty())
     summary += "; " + why_stopped +
                ", so what was not timed keeps a more general choice or the fixed order";

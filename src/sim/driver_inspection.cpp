@@ -61,6 +61,27 @@ Status SimDriver::burn(Queue queue, Duration time) {
   return world_.health(call, only(queue.device));
 }
 
+std::unique_ptr<SliceClock> SimDriver::slice_clock(Device gpu, const char* /*call*/) {
+  class Clock final : public SliceClock {
+   public:
+    Clock(World& world, int gpu) : world_(world), gpu_(gpu) {}
+
+    std::optional<Duration> start() override { return keep_slices(true); }
+    std::optional<Duration> read() override { return keep_slices(true); }
+    void stop() noexcept override { keep_slices(false); }
+
+   private:
+    Duration keep_slices(bool keep) {
+      const Lock lock(world_.mutex);
+      return world_.scheduler.keep_slices(gpu_, keep);
+    }
+
+    World& world_;
+    int gpu_;
+  };
+  return std::make_unique<Clock>(world_, gpu.ordinal());
+}
+
 std::shared_ptr<Driver> SimDriver::clone() {
   const sim::Machine machine(world_.description);
   const Lock lock(world_.mutex);

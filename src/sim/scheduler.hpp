@@ -53,6 +53,11 @@ class Scheduler {
 
   /// `is_shared(gpu)` says whether dp's work has to take turns there with another program's.
   void share_gpus_if(std::function<bool(int)> is_shared) { is_shared_ = std::move(is_shared); }
+  /// Whether dp keeps a time slice there when it has no work. Gives the time less dp's waits there.
+  Duration keep_slices(int gpu, bool keep) {
+    slices_[gpu].kept = keep;
+    return now() - slices_[gpu].waited;
+  }
 
   Duration now() const { return statistics_.time; }
   /// Runs one job that needs no waiting for; false if there is none.
@@ -73,6 +78,12 @@ class Scheduler {
   std::uint64_t progress() const { return progress_; }
 
  private:
+  struct Slices {
+    Duration end{};  ///< Of dp's current or next one.
+    Duration waited{};
+    bool kept = false;
+  };
+
   // The order of work.
   void pop(SimStream& stream);
   void examine(SimStream& stream);
@@ -102,7 +113,7 @@ class Scheduler {
   std::vector<std::vector<SimStream*>> active_;
   std::vector<SimStream*> unexamined_;  // Streams whose first task has not been examined.
   std::vector<int> busy_;
-  std::vector<Duration> slice_ends_;  // By GPU, of dp's current or next time slice.
+  std::vector<Slices> slices_;  // By GPU.
   std::function<bool(int)> is_shared_;
   GpuSet halted_ = 0;
   std::uint64_t tasks_ = 0;

@@ -13,7 +13,7 @@ Scheduler::Scheduler(const sim::Description& description, const sim::Model& mode
       random_(description.seed ^ 0x5c4ed01eU),
       active_(description.topology.gpus.size()),
       busy_(active_.size()),
-      slice_ends_(active_.size()) {}
+      slices_(active_.size()) {}
 
 SimStream& Scheduler::open_stream(int gpu, bool callers, bool blocking) {
   if (spare_.empty()) spare_.push_back(&streams_.emplace_back());
@@ -41,7 +41,7 @@ void Scheduler::count_busy(GpuSet gpus, int change) {
     busy_[gpu] += change;
     if (busy_[gpu] != 0) continue;
     give_back(statistics_.busy_gpus);
-    slice_ends_[gpu] = {};
+    if (!slices_[gpu].kept) slices_[gpu].end = {};
   }
 }
 

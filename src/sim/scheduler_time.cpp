@@ -29,9 +29,13 @@ Duration Scheduler::wait_for_slices(const Job& job) {
   Duration begin = now();
   for (int gpu = 0; gpus != 0; ++gpu, gpus >>= 1) {
     if ((gpus & 1) == 0 || !is_shared_(gpu)) continue;
-    Duration& end = slice_ends_[gpu];
-    if (end <= now()) end = now() + slice + Duration(random_.below(slice.count()));
-    begin = std::max(begin, end - slice);
+    Slices& own = slices_[gpu];
+    if (own.end <= now()) {
+      const Duration wait(random_.below(slice.count()));
+      own.waited += wait;
+      own.end = now() + wait + slice;
+    }
+    begin = std::max(begin, own.end - slice);
   }
   return begin - now();
 }

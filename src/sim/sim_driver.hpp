@@ -63,6 +63,7 @@ class SimDriver final : public Driver, public Inspector, public Sharing {
   bool was_forked() override;
   CardList cards() override;
   Status burn(Queue queue, Duration time) override;
+  std::unique_ptr<SliceClock> slice_clock(Device gpu, const char* call) override;
   std::shared_ptr<Driver> clone() override;
   bool may_hang_or_crash() override;
   bool lost_power() override;

@@ -1,5 +1,6 @@
 // Routes are chosen by their times on the simulator's clock. The options are the default ones.
 
+#include <map>
 #include <set>
 #include <sstream>
 
@@ -246,6 +247,21 @@ TEST_CASE("busy GPUs leave a clear choice as it is", "[measurement]") {
   TimedFixture busy("gtx1080ti-x2", GENERATE("peer-slow, gpu-busy:1", "peer-slow, gpu-busy"));
   CHECK(choices_for_largest(busy.report()) == choices_for_largest(idle.report()));
   CHECK_THAT(busy.report().measurement_summary, ContainsSubstring("busy"));
+}
+
+TEST_CASE("one busy GPU changes a blocking call's route only in a near tie", "[measurement]") {
+  const char* preset = GENERATE("gtx1080ti-x2", "dgx1");
+  const Report idle = TimedFixture(preset).report();
+  const Report busy = TimedFixture(preset, "gpu-busy:1").report();
+  CHECK_THAT(busy.measurement_summary, ContainsSubstring("time slices"));
+  REQUIRE(busy.measurements.size() == idle.measurements.size());
+  for (std::size_t i = 0; i < idle.measurements.size(); ++i) {
+    const RouteMeasurement& row = idle.measurements[i];
+    CAPTURE(row.operation, row.bytes);
+    std::map<std::string, double> seconds;
+    for (const auto& [route, time] : row.times) seconds[route] = time;
+    CHECK(seconds.at(busy.measurements[i].chosen) <= 1.1 * seconds.at(row.chosen));
+  }
 }
 
 TEST_CASE("what the budget does not reach keeps the fixed order", "[measurement]") {

@@ -81,6 +81,23 @@ struct CardList {
   std::vector<Card> cards;
 };
 
+/// Runs only during this process's time slices on a GPU that another program shares. While it runs
+/// the process keeps each slice to its end, so new work need not wait for the next one.
+class SliceClock {
+ public:
+  /// It has a kernel, which ends by itself after this. Other work may have to wait as long.
+  static constexpr Duration longest_launch = std::chrono::milliseconds(200);
+
+  virtual ~SliceClock() = default;
+
+  /// Starts or prolongs it, and reads it once a slice has begun. Empty if none came.
+  virtual std::optional<Duration> start() = 0;
+  /// Empty if it has stopped by itself, which it may do half of longest_launch after start().
+  virtual std::optional<Duration> read() = 0;
+  /// Until this call, a free on that GPU may wait for it.
+  virtual void stop() noexcept = 0;
+};
+
 /// What diagnosis asks of a machine beyond Driver, from which a driver may also derive. The
 /// defaults describe this host, without a GPU.
 class Inspector {
@@ -95,6 +112,10 @@ class Inspector {
   /// Enqueues arithmetic that loads the whole GPU for about `time`.
   virtual Status burn(Queue /*queue*/, Duration /*time*/) {
     return Status::cuda(cuda_code::no_device, "CUDA");
+  }
+  /// Null if there can be none. Throws as a failed call does.
+  virtual std::unique_ptr<SliceClock> slice_clock(Device /*gpu*/, const char* /*call*/) {
+    return nullptr;
   }
   /// A copy of a simulated machine, as a new process would find it. Null for a real machine.
   virtual std::shared_ptr<Driver> clone() { return nullptr; }

@@ -1,9 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/executor.hpp"
 #include "dp/detail/planning/route_times.hpp"
 #include "dp/detail/processes/process_group.hpp"
@@ -44,6 +47,9 @@ class Stopwatch {
   /// How long a kernel has to wait for the busiest GPU, or 0 if no other work keeps any busy.
   /// `memory` has a buffer on each of the executor's ranks, whose bytes it may change.
   double busy_delay(const std::vector<Memory>& memory, const char* call);
+  /// The same for runs that each wait for the GPU, which need no `prepare`. If another program has
+  /// just one GPU, all later times leave out its time slices, and these count as no wait.
+  double busy_delay_in_own_slices(const std::vector<Memory>& memory, const char* call);
 
   /// Adds a row to the report, behind those of its operation.
   void record(RouteMeasurement row);
@@ -52,13 +58,18 @@ class Stopwatch {
 
  private:
   Duration slowest(Duration own);
+  Duration time_of(const std::function<void()>& run);
+  /// How long a kernel has to wait on each GPU that is busy.
+  std::map<int, Duration> waits(const std::vector<Memory>& memory, const char* call);
+  void stop_clock() noexcept;
 
   Executor& executor_;
   Driver& driver_;
   ProcessGroup* processes_;
   Duration start_;
   std::vector<RouteMeasurement> rows_;
-  bool was_busy_ = false;
+  bool was_busy_ = false;  // And times include the waits.
+  std::unique_ptr<SliceClock> clock_;
 };
 
 }  // namespace dp::detail

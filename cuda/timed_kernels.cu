@@ -1,3 +1,5 @@
+// The kernels that run for a given time.
+
 #include "kernels.hpp"
 
 namespace dp::detail::gpu {
@@ -29,8 +31,24 @@ __global__ void burn_for(const BurnArguments arguments) {
   for (int i = 0; i < burn_chains; ++i) arguments.sink[i] = values[i];
 }
 
+__global__ void count_slices(const SliceClockArguments arguments) {
+  // A step takes microseconds, and another program's time slice milliseconds.
+  constexpr std::uint64_t longest_step = 100'000;
+  volatile SliceClockState& state = *arguments.state;
+  const std::uint64_t start = wall_nanoseconds();
+  state.running = arguments.launch;
+  for (std::uint64_t last = start, own = state.nanoseconds;
+       state.wanted == arguments.launch && last - start < arguments.limit_nanoseconds;) {
+    const std::uint64_t now = wall_nanoseconds();
+    if (now - last < longest_step) own += now - last;
+    state.nanoseconds = own;
+    last = now;
+  }
+}
+
 }  // namespace
 
+const void* slice_clock_kernel() noexcept { return reinterpret_cast<const void*>(&count_slices); }
 const void* burn_kernel() noexcept { return reinterpret_cast<const void*>(&burn_for); }
 
 }  // namespace dp::detail::gpu
