@@ -32,8 +32,15 @@ __device__ __forceinline__ std::uint64_t checksum_of_tile(const SummedRecord& ra
   return sum;
 }
 
-// With more registers, too few blocks would fit a multiprocessor to keep its memory busy.
-__global__ void __launch_bounds__(block_threads, 5) checksum_tiles(const TiledArguments arguments) {
+// With fewer blocks on a multiprocessor its memory is not kept busy. Turing has threads for four.
+#if __CUDA_ARCH__ == 750
+constexpr int resident_blocks = 4;
+#else
+constexpr int resident_blocks = 5;
+#endif
+
+__global__ void __launch_bounds__(block_threads, resident_blocks)
+    checksum_tiles(const TiledArguments arguments) {
   unsigned tile = blockIdx.x * checksum_block_tiles;
   const unsigned end = min(tile + checksum_block_tiles, static_cast<unsigned>(arguments.tiles));
   while (tile < end) {

@@ -1,10 +1,10 @@
 #include "dp/detail/execution/kernel_session.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <set>
 #include <string>
 
+#include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/allowed_transports.hpp"
 
 namespace dp::detail {
@@ -12,10 +12,9 @@ namespace dp::detail {
 KernelSession::KernelSession(const DeviceList& ranks, const Options& options)
     : driver_(*options.backend.driver()), ranks_(ranks), options_(options) {
   const std::size_t gpus = std::set<Device>(ranks.begin(), ranks.end()).size();
-  // With that variable, a launch would wait for a kernel that waits for the next launch.
-  const char* const blocking = std::getenv("CUDA_LAUNCH_BLOCKING");
-  if ((blocking != nullptr && std::string_view(blocking) == "1") || ranks.size() < 2 ||
-      ranks.size() > protocol::most_ranks || !is_allowed(options, Transport::staged) ||
+  // A launch that blocks would wait for a kernel that waits for the next launch.
+  if (launches_block() || ranks.size() < 2 || ranks.size() > protocol::most_ranks ||
+      !is_allowed(options, Transport::staged) ||
       (options.max_busy_gpus > 0 && static_cast<std::size_t>(options.max_busy_gpus) < gpus)) {
     return;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <set>
 
 #include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/stopwatch.hpp"
@@ -189,7 +190,11 @@ class RouteTimer {
     }
   }
 
-  void add_extra_row(Series& series) { add_row(series, extra_growth * series.rows.back().bytes); }
+  void add_extra_row(Series& series) {
+    add_row(series, extra_growth * series.rows.back().bytes);
+    // Times with waits cannot be set beside those that were foreseen without any.
+    if (series.delay == 0 && stopwatch_.includes_waits()) series.rows.pop_back();
+  }
 
   Collective call_of(const Series& series, std::uint64_t bytes) {
     return calls_.make(series.kind, bytes, series.root.value_or(roots_.front()));
@@ -238,6 +243,8 @@ class RouteTimer {
       executable.ignore_checks();
       row.samples.push_back({route, steps_of(executable.plan()), 0, true});
       contenders.push_back({[this, &executable] { run(executable); }});
+      contenders.back().ignores_slices =
+          spans_gpus_ && (route == Route::p2p || route == Route::staged);
     }
     if (fallback_count() != fallbacks_) throw Stopwatch::Stopped{"memory was short"};
     const std::vector<Timing> timings = stopwatch_.compare(contenders);
@@ -296,6 +303,7 @@ class RouteTimer {
   const char* call_;
   Checking checking_;
   std::uint64_t largest_;
+  bool spans_gpus_ = std::set(executor_.ranks().begin(), executor_.ranks().end()).size() > 1;
   std::uint64_t fallbacks_ = fallback_count();
   SampleCalls calls_;
   std::array<Executable, 4> executables_;  // By route.

@@ -25,6 +25,12 @@ constexpr std::size_t busy_samples = 5;
 constexpr Duration longest_in_one_slice = std::chrono::microseconds(1500);
 constexpr int most_attempts = 3;
 
+/// The clock's kernel runs beside all other work, and a wait for it must not time out.
+bool allows_slice_clock(const Options& options) {
+  return options.max_busy_gpus == 0 && !launches_block() &&
+         std::min(options.transfer_timeout, options.nccl_timeout) >= 5 * SliceClock::longest_launch;
+}
+
 double in_seconds(Duration time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace
@@ -59,29 +65,30 @@ double Stopwatch::time(const Contender& contender) {
   // This also lines the processes up.
   if (any(driver_.now() - start_ >= executor_.options().measure_budget))
     throw Stopped{"the budget (DP_MEASURE) ran out"};
-  return in_seconds(slowest(time_of(contender.run))) / contender.calls;
+  return in_seconds(slowest(time_of(contender))) / contender.calls;
 }
 
-Duration Stopwatch::time_of(const std::function<void()>& run) {
-  for (int attempt = 1; clock_ && !was_busy_; ++attempt) {
+Duration Stopwatch::time_of(const Contender& contender) {
+  for (int attempt = 1, failures = 0; clock_ && !includes_waits_; ++attempt) {
     const std::optional<Duration> first = clock_->start();
     const Duration begin = driver_.now();
-    if (first) run();
+    if (first) contender.run();
     const Duration wall = driver_.now() - begin;
     const std::optional<Duration> last = first ? clock_->read() : std::nullopt;
     if (!last) {
-      // A first run may free memory, and so wait for the clock. If all do, the clock is of no use.
+      // A first run may free memory, and so wait for the clock. If two do, the clock is of no use.
       stop_clock();
-      was_busy_ = attempt >= 2;
+      includes_waits_ = ++failures == 2;
       continue;
     }
     const Duration own = *last - *first;
     if (wall - own < longest_idle_launch) return wall;
     // The host works on while the clock stands, so a run that fits a slice gets another chance.
-    if (own > longest_in_one_slice || attempt >= most_attempts) return own;
+    if (own > longest_in_one_slice || attempt >= most_attempts)
+      return contender.ignores_slices ? wall : own;
   }
   const Duration begin = driver_.now();
-  run();
+  contender.run();
   return driver_.now() - begin;
 }
 
@@ -92,7 +99,7 @@ void Stopwatch::stop_clock() noexcept {
 std::vector<Timing> Stopwatch::compare(const std::vector<Contender>& contenders) {
   const auto end = gsl::finally([this] { stop_clock(); });
   std::vector<std::vector<double>> samples(contenders.size());  // Each in rising order.
-  for (std::size_t round = 0; round < (was_busy_ ? most_busy_rounds : most_rounds); ++round) {
+  for (std::size_t round = 0; round < (includes_waits_ ? most_busy_rounds : most_rounds); ++round) {
     double best = 0;
     for (const std::vector<double>& own : samples) {
       if (!own.empty() && (best == 0 || own[0] < best)) best = own[0];
@@ -135,7 +142,7 @@ std::map<int, Duration> Stopwatch::waits(const std::vector<Memory>& memory, cons
       check(driver_, status, call, queue.device);
     };
     std::array<Duration, busy_samples> times{};
-    for (Duration& each : times) each = time_of(run);
+    for (Duration& each : times) each = time_of({run});
     std::sort(times.begin(), times.end());
     if (times[busy_samples / 2] > longest_idle_launch) waits[queue.device.ordinal()] = times.back();
   }
@@ -146,18 +153,16 @@ double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call
   Duration worst{};
   for (const auto& [gpu, wait] : waits(memory, call)) worst = std::max(worst, wait);
   worst = slowest(worst);
-  was_busy_ = was_busy_ || worst != Duration::zero();
+  includes_waits_ = includes_waits_ || worst != Duration::zero();
   return in_seconds(worst);
 }
 
 double Stopwatch::busy_delay_in_own_slices(const std::vector<Memory>& memory, const char* call) {
-  if (!clock_ && !was_busy_) {
+  if (!clock_ && !includes_waits_) {
     const std::map<int, Duration> busy = waits(memory, call);
     if (busy.empty()) return 0;
-    // The slices of several GPUs need never coincide, and a wait for the clock must not time out.
-    const Options& options = executor_.options();
-    const Duration timeout = std::min(options.transfer_timeout, options.nccl_timeout);
-    if (busy.size() == 1 && timeout >= 5 * SliceClock::longest_launch)
+    // The slices of several GPUs need never coincide.
+    if (busy.size() == 1 && allows_slice_clock(executor_.options()))
       clock_ = inspector_of(driver_).slice_clock(busy.begin()->first, call);
   }
   return busy_delay(memory, call);
@@ -172,9 +177,9 @@ void Stopwatch::record(RouteMeasurement row) {
 
 void Stopwatch::finish(const std::string& why_stopped) {
   std::string summary = "took " + duration_text(driver_.now() - start_);
-  if (was_busy_ || clock_) {
+  if (includes_waits_ || clock_) {
     summary += " while other work kept a GPU busy, so ";
-    summary += was_busy_ ? "only wide gaps count" : "the times leave out its time slices";
+    summary += includes_waits_ ? "only wide gaps count" : "the times leave out its time slices";
   }
   if (!why_stopped.empty())
     summary += "; " + why_stopped +

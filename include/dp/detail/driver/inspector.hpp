@@ -2,11 +2,13 @@
 
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <limits>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "dp/detail/driver/driver.hpp"
@@ -139,6 +141,12 @@ class Inspector {
 
 /// The driver itself if it is an Inspector, and otherwise one with the defaults.
 Inspector& inspector_of(Driver& driver);
+
+/// Whether the environment makes each launch wait for its kernel.
+inline bool launches_block() {
+  const char* const value = std::getenv("CUDA_LAUNCH_BLOCKING");
+  return value != nullptr && std::string_view(value) == "1";
+}
 
 /// Reads proc, sys, dev and etc under `root`, and this process's environment. It only reads.
 HostFacts read_host(const std::string& root, gsl::span<const Gpu> gpus);

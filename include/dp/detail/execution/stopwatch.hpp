@@ -28,6 +28,8 @@ class Stopwatch {
     std::function<void()> run;
     std::function<void()> prepare = nullptr;  ///< Comes before each run, and is not timed.
     int calls = 1;                            ///< How many one run makes.
+    /// It may go on in another program's time slices, as copies between GPUs do.
+    bool ignores_slices = false;
   };
 
   /// The bytes that busy_delay() needs on each rank.
@@ -50,6 +52,8 @@ class Stopwatch {
   /// The same for runs that each wait for the GPU, which need no `prepare`. If another program has
   /// just one GPU, all later times leave out its time slices, and these count as no wait.
   double busy_delay_in_own_slices(const std::vector<Memory>& memory, const char* call);
+  /// Whether times now include waits for a busy GPU.
+  bool includes_waits() const { return includes_waits_; }
 
   /// Adds a row to the report, behind those of its operation.
   void record(RouteMeasurement row);
@@ -58,7 +62,7 @@ class Stopwatch {
 
  private:
   Duration slowest(Duration own);
-  Duration time_of(const std::function<void()>& run);
+  Duration time_of(const Contender& contender);
   /// How long a kernel has to wait on each GPU that is busy.
   std::map<int, Duration> waits(const std::vector<Memory>& memory, const char* call);
   void stop_clock() noexcept;
@@ -68,7 +72,7 @@ class Stopwatch {
   ProcessGroup* processes_;
   Duration start_;
   std::vector<RouteMeasurement> rows_;
-  bool was_busy_ = false;  // And times include the waits.
+  bool includes_waits_ = false;
   std::unique_ptr<SliceClock> clock_;
 };
 
