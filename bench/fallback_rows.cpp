@@ -16,6 +16,7 @@ struct FaultCase {
 Options options_for(const FaultCase& fault_case) {
   Options options;
   options.measure_budget = Duration::zero();  // The fault is meant for the first transport.
+  options.verify_every = 1;  // Only a check finds a corrupt link, so DP_VERIFY must not count.
   options.transports.assign(
       std::find(all_transports.begin(), all_transports.end(), fault_case.first),
       all_transports.end());
