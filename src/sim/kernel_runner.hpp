@@ -24,6 +24,7 @@ class KernelRunner final : public Sleepers {
   Duration next_deadline(bool with_host) const override;
 
   OldValues& old_values() { return old_values_; }
+  StoreBuffer::Spares& spare_stores() { return spare_stores_; }
   void note_stores() { stored_ = true; }
   /// Takes stores that a link holds back, in spite of any fence. They land much later, or never.
   void stall(std::vector<PendingStore> batch);
@@ -49,6 +50,7 @@ class KernelRunner final : public Sleepers {
 
   World& world_;
   std::vector<std::unique_ptr<Fiber>> spare_fibers_;
+  StoreBuffer::Spares spare_stores_;
   std::list<Resident> residents_;
   std::vector<Stalled> stalled_;
   OldValues old_values_;

@@ -1,7 +1,5 @@
 #include "store_buffer.hpp"
 
-#include <map>
-
 #include "world.hpp"
 
 namespace dp::detail::simulation {
@@ -9,17 +7,29 @@ namespace dp::detail::simulation {
 void PendingStore::land(World& world) const {
   if (!is_missing()) return;
   world.kernels.old_values().note(*this, world.scheduler.now());
-  // Host threads read some of these words without the machine's lock.
-  __atomic_store_n(to, value, __ATOMIC_RELEASE);
+  // Host threads read reports without the machine's lock. A release for every word of data would
+  // also hide races from ThreadSanitizer, and take most of its time.
+  in_vector ? __atomic_store_n(to, value, __ATOMIC_RELAXED)
+            : __atomic_store_n(to, value, __ATOMIC_RELEASE);
 }
 
 bool PendingStore::is_missing() const {
   return memory->live && memory->serial == serial && __atomic_load_n(to, __ATOMIC_RELAXED) != value;
 }
 
+StoreBuffer::StoreBuffer(World& world, int gpu, Spares& spares)
+    : world_(world), gpu_(gpu), spares_(spares) {
+  if (spares.lists.empty()) return;
+  stores_ = std::move(spares.lists.back());
+  spares.lists.pop_back();
+  stores_.clear();
+}
+
+StoreBuffer::~StoreBuffer() { spares_.lists.push_back(std::move(stores_)); }
+
 template <class Chosen>
 void StoreBuffer::land(Chosen chosen) {
-  std::map<int, std::vector<PendingStore>> by_peer;
+  if (stores_.empty()) return;
   std::vector<PendingStore> to_spoil;
   const bool host_is_faulty = world_.faults.has(FaultKind::host_corrupt);
   std::size_t kept = 0;
@@ -32,12 +42,15 @@ void StoreBuffer::land(Chosen chosen) {
     } else if (owner.is_host() || owner == gpu_) {
       store.land(world_);
     } else {
-      by_peer[owner.ordinal()].push_back(store);
+      spares_.by_peer[owner.ordinal()].push_back(store);
     }
   }
   if (kept != stores_.size()) world_.kernels.note_stores();
   stores_.resize(kept);
-  for (auto& [peer, batch] : by_peer) cross_link(peer, batch);
+  for (auto& [peer, batch] : spares_.by_peer) {
+    if (!batch.empty()) cross_link(peer, batch);
+    batch.clear();
+  }
   if (to_spoil.empty()) return;
   deliver(to_spoil,
           world_.faults.trigger_on_gpus(FaultKind::host_corrupt, only(gpu_), 8 * to_spoil.size()));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "dp/sim/fault.hpp"
@@ -30,7 +31,16 @@ struct PendingStore {
 /// word keep theirs. Faults strike a link once for each batch that lands.
 class StoreBuffer {
  public:
-  StoreBuffer(World& world, int gpu) : world_(world), gpu_(gpu) {}
+  /// Lists that blocks use again, since growing a new one costs more than landing its stores.
+  struct Spares {
+    std::vector<std::vector<PendingStore>> lists;
+    std::map<int, std::vector<PendingStore>> by_peer;
+  };
+
+  StoreBuffer(World& world, int gpu, Spares& spares);
+  StoreBuffer(const StoreBuffer&) = delete;
+  StoreBuffer& operator=(const StoreBuffer&) = delete;
+  ~StoreBuffer();
 
   bool empty() const { return stores_.empty(); }
   void add(const PendingStore& store) { stores_.push_back(store); }
@@ -49,6 +59,7 @@ class StoreBuffer {
 
   World& world_;
   int gpu_;
+  Spares& spares_;
   std::vector<PendingStore> stores_;
 };
 

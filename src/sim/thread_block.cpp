@@ -30,7 +30,7 @@ ThreadBlock::ThreadBlock(World& world, int gpu, unsigned index,
       shared_(make_shared_memory(world.random)),
       threads_(timed_ ? 1 : thread_count(world.random, launch_->arguments)),
       warp_threads_(threads_.size() == 4 ? 2 : 1),
-      stores_(world, gpu),
+      stores_(world, gpu, world.kernels.spare_stores()),
       from_host_bytes_(world.model.sockets()),
       to_host_bytes_(world.model.sockets()) {
   for (Thread& each : threads_) {
