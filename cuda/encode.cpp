@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "cuda_driver.hpp"
+#include "dp/detail/values/geometry.hpp"
 #include "kernels.hpp"
 
 namespace dp::detail::gpu {
@@ -10,11 +11,7 @@ namespace {
 
 constexpr std::uint64_t narrow_limit = std::uint64_t{1} << 31;
 
-std::uint64_t round_up(std::uint64_t value, std::uint64_t step) {
-  return (value + step - 1) / step * step;
-}
-
-std::uint64_t tiles_in(std::uint64_t bytes) { return (bytes + tile_bytes - 1) / tile_bytes; }
+std::uint64_t tiles_in(std::uint64_t bytes) { return divide_up(bytes, tile_bytes); }
 
 template <class Record>
 void put(std::byte* at, const Record& record) {

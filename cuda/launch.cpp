@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "cuda_driver.hpp"
+#include "dp/detail/values/geometry.hpp"
 #include "guards.hpp"
 #include "kernels.hpp"
 #include "protocol_kernels.hpp"
@@ -135,7 +136,7 @@ Status CudaDriver::move(Queue queue, void* table, const TableEntry& entry, void*
   return on_device(queue.device, [&] {
     const TiledArguments arguments = tiled_arguments(table, launch, scratch);
     if (launch.summed == 2) {
-      const std::uint64_t blocks = (launch.tiles + checksum_block_tiles - 1) / checksum_block_tiles;
+      const std::uint64_t blocks = divide_up(launch.tiles, checksum_block_tiles);
       return launch_here(checksum_kernel(), blocks, arguments, queue.stream);
     }
     return launch_here(move_kernel(launch.strided != 0, launch.summed != 0), launch.tiles,
@@ -166,7 +167,7 @@ Status CudaDriver::reduce(Queue queue, const ReduceLaunch& launch) {
   const std::size_t size = size_of(launch.dtype);
   const std::uint64_t per_block =
       (launch.exact_mean() ? mean_elements : 16 / size * thread_packs(size)) * block_threads;
-  const std::uint64_t blocks = (arguments.lead + launch.elements + per_block - 1) / per_block;
+  const std::uint64_t blocks = divide_up(arguments.lead + launch.elements, per_block);
   return on_device(queue.device,
                    [&] { return launch_here(kernel, blocks, arguments, queue.stream); });
 }
