@@ -149,23 +149,26 @@ std::map<int, Duration> Stopwatch::waits(const std::vector<Memory>& memory, cons
   return waits;
 }
 
-double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call) {
+double Stopwatch::delay_from(const std::map<int, Duration>& busy) {
   Duration worst{};
-  for (const auto& [gpu, wait] : waits(memory, call)) worst = std::max(worst, wait);
+  for (const auto& [gpu, wait] : busy) worst = std::max(worst, wait);
   worst = slowest(worst);
   includes_waits_ = includes_waits_ || worst != Duration::zero();
   return in_seconds(worst);
 }
 
+double Stopwatch::busy_delay(const std::vector<Memory>& memory, const char* call) {
+  return delay_from(waits(memory, call));
+}
+
 double Stopwatch::busy_delay_in_own_slices(const std::vector<Memory>& memory, const char* call) {
-  if (!clock_ && !includes_waits_) {
-    const std::map<int, Duration> busy = waits(memory, call);
-    if (busy.empty()) return 0;
-    // The slices of several GPUs need never coincide.
-    if (busy.size() == 1 && allows_slice_clock(executor_.options()))
-      clock_ = inspector_of(driver_).slice_clock(busy.begin()->first, call);
+  std::map<int, Duration> busy = waits(memory, call);
+  // The slices of several GPUs need never coincide.
+  if (!clock_ && !includes_waits_ && busy.size() == 1 && allows_slice_clock(executor_.options())) {
+    clock_ = inspector_of(driver_).slice_clock(busy.begin()->first, call);
+    if (clock_) busy = waits(memory, call);
   }
-  return busy_delay(memory, call);
+  return delay_from(busy);
 }
 
 void Stopwatch::record(RouteMeasurement row) {

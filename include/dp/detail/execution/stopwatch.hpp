@@ -65,6 +65,8 @@ class Stopwatch {
   Duration time_of(const Contender& contender);
   /// How long a kernel has to wait on each GPU that is busy.
   std::map<int, Duration> waits(const std::vector<Memory>& memory, const char* call);
+  /// The longest of those in any process. If there is one, all later times include waits.
+  double delay_from(const std::map<int, Duration>& busy);
   void stop_clock() noexcept;
 
   Executor& executor_;
