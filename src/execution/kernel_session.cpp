@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "dp/detail/driver/devices.hpp"
 #include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/allowed_transports.hpp"
 
@@ -11,7 +12,7 @@ namespace dp::detail {
 
 KernelSession::KernelSession(const DeviceList& ranks, const Options& options)
     : driver_(*options.backend.driver()), ranks_(ranks), options_(options) {
-  const std::size_t gpus = std::set<Device>(ranks.begin(), ranks.end()).size();
+  const std::size_t gpus = gpus_among(ranks);
   // A launch that blocks would wait for a kernel that waits for the next launch.
   if (launches_block() || ranks.size() < 2 || ranks.size() > protocol::most_ranks ||
       !is_allowed(options, Transport::staged) ||

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <deque>
-#include <set>
 
+#include "dp/detail/driver/devices.hpp"
 #include "dp/detail/driver/inspector.hpp"
 #include "dp/detail/execution/stopwatch.hpp"
 
@@ -303,7 +303,7 @@ class RouteTimer {
   const char* call_;
   Checking checking_;
   std::uint64_t largest_;
-  bool spans_gpus_ = std::set(executor_.ranks().begin(), executor_.ranks().end()).size() > 1;
+  bool spans_gpus_ = gpus_among(executor_.ranks()) > 1;
   std::uint64_t fallbacks_ = fallback_count();
   SampleCalls calls_;
   std::array<Executable, 4> executables_;  // By route.

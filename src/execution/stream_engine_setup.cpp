@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <set>
 #include <string>
 
 #include "dp/detail/driver/await_frees.hpp"
+#include "dp/detail/driver/devices.hpp"
 #include "dp/detail/driver/nccl_versions.hpp"
 #include "dp/detail/execution/stopwatch.hpp"
 #include "dp/detail/execution/stream_engine.hpp"
@@ -16,7 +16,7 @@ constexpr std::uint64_t probe_vectors = (256 << 10) / sizeof(protocol::Vector);
 constexpr int most_nccl_restarts = 3;
 
 void check_busy_gpus(const Options& options, const DeviceList& ranks) {
-  const std::size_t gpus = std::set<Device>(ranks.begin(), ranks.end()).size();
+  const std::size_t gpus = gpus_among(ranks);
   if (options.max_busy_gpus <= 0 || static_cast<std::size_t>(options.max_busy_gpus) >= gpus) return;
   throw InvalidArgument(communicator_call, "options.max_busy_gpus",
                         "is " + std::to_string(options.max_busy_gpus) +

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <gsl/span>
+#include <set>
 #include <string_view>
 
 #include "dp/detail/driver/driver.hpp"
@@ -10,6 +11,11 @@ namespace dp::detail {
 
 /// How many GPUs the process sees. Never 0: throws as open_devices does.
 int count_gpus(Driver& driver, std::string_view call);
+
+/// How many GPUs these ranks lie on, since several may share one.
+inline std::size_t gpus_among(const DeviceList& ranks) {
+  return std::set<Device>(ranks.begin(), ranks.end()).size();
+}
 
 /// Makes each GPU ready for use. Throws NoDevice with the cause and a remedy, OutOfMemory if a
 /// context does not fit, or Unrecoverable, which also goes into the process. The host and negative
